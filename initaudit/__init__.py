@@ -1,0 +1,1 @@
+"""A linter for neural-network weight initialization."""

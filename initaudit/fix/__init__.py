@@ -1,0 +1,1 @@
+"""Repairs: schemes, the plan, and applying it."""

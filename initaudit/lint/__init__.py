@@ -1,0 +1,1 @@
+"""The rule API, settings, and the engine that turns facts into findings."""

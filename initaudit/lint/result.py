@@ -1,0 +1,70 @@
+"""The outcome of auditing one model, as plain data for the report writers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from initaudit.lint.findings import Finding, Severity, Skipped
+
+
+class LayerSummary(NamedTuple):
+    """One weight, in forward order. Any float may be NaN or infinite."""
+
+    name: str
+    role: str
+    shape: tuple[int, ...]
+    fan_in: int
+    fan_out: int
+    mean: float
+    std: float
+    expected_std: float | None
+    activation: str
+    activation_source: str
+    scheme: str | None
+    state: str
+    effective_rank: float | None
+    effective_rank_at_least: float | None
+    predicted_rms: float | None
+    measured_rms: float | None
+    #: RMS of the input-dependent part of the output: measured if the probe ran, else predicted.
+    signal: float | None
+    #: RMS of the gradient at the output, relative to that at the last layer; likewise.
+    gradient: float | None
+
+
+class Detail(NamedTuple):
+    """A closer look at a flagged layer."""
+
+    #: Counts in equal bins from ``low`` to ``high``, over a sample of the finite values.
+    histogram: tuple[int, ...]
+    low: float
+    high: float
+    #: Singular values, largest first, thinned to at most 128; empty if too costly.
+    spectrum: tuple[float, ...]
+
+
+@dataclass
+class Result:
+    """Findings are sorted with the most severe first."""
+
+    path: str
+    format: str
+    state: str
+    #: Where the graph came from: "graph", "module" or "name".
+    structure: str
+    layers: list[LayerSummary]
+    findings: list[Finding]
+    skipped: list[Skipped]
+    notes: list[str]
+    fail_on: Severity = Severity.WARNING
+    #: By layer name; filled only when asked for.
+    details: dict[str, Detail] = field(default_factory=dict)
+    #: The probe's device and first loss, if it ran.
+    device: str | None = None
+    first_loss: float | None = None
+
+    @property
+    def ok(self) -> bool:
+        """Whether the model passes the gate."""
+        return all(finding.severity < self.fail_on for finding in self.findings)

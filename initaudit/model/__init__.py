@@ -1,0 +1,1 @@
+"""What every reader yields: lazy tensors and an op graph, free of any file format."""

@@ -1,0 +1,39 @@
+"""What a probe saw when it ran the model."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Measured(NamedTuple):
+    """One node's output on the batch. None stands for not measured."""
+
+    mean: float
+    rms: float
+    #: RMS of the part that depends on the input: the std across the batch, pooled over the rest.
+    signal: float | None = None
+    #: RMS of the loss's gradient with respect to this output.
+    gradient: float | None = None
+    #: Of an activation: the share of units that are flat and near zero for every input.
+    dead: float | None = None
+    #: Of an activation: the share of values on a flat end other than zero.
+    saturated: float | None = None
+    #: Effective rank of the centred representation, and the most it could be on this batch.
+    rank: float | None = None
+    rank_limit: int | None = None
+    #: Of attention or a softmax: the std of its unmasked logits, and its mean entropy as a share
+    #: of that of uniform weights.
+    logit_std: float | None = None
+    entropy: float | None = None
+
+
+class Measurements(NamedTuple):
+    """One run. A layer is measured at its last node, so after the ``ADD`` of its bias."""
+
+    nodes: dict[int, Measured]
+    device: str
+    #: False where only a forward pass could run.
+    backward: bool
+    #: Cross-entropy of the first output against random labels, if it can be read as logits.
+    first_loss: float | None = None
+    classes: int | None = None

@@ -1,0 +1,63 @@
+"""A model as a reader found it, before any inference."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from initaudit.model.graph import Graph
+from initaudit.model.measurements import Measurements
+from initaudit.model.tensor import Tensor
+
+
+class Module(NamedTuple):
+    """A module that the source mentions, with or without parameters."""
+
+    #: The class's bare name, such as "Conv2d"; empty where only the path survives.
+    kind: str
+    #: Plain attributes: numbers, strings and tuples (``groups``, ``negative_slope``). A function
+    #: is given by its bare name (``activation``: "gelu"), ``_metadata``'s entry as ``version``.
+    attrs: dict[str, Any]
+
+
+class Shard(NamedTuple):
+    """Where one rank's piece of a tensor lies: a ``(start, stop)`` for each axis."""
+
+    rank: int
+    bounds: tuple[tuple[int, int], ...]
+
+
+@dataclass
+class Model:
+    """Everything that a source says. Keys are exactly those of the file or the state dict."""
+
+    path: str
+    #: "torch", "torchscript", "pt2", "safetensors", "onnx", "dcp" or "live".
+    format: str
+    #: Floating-point parameters and buffers, as stored: ``weight_g`` and ``weight_v`` stay apart.
+    tensors: dict[str, Tensor]
+    #: Whether ``tensors`` is in registration order. Safetensors sorts its keys.
+    ordered: bool = True
+    #: By dotted path, in registration order; the root is "".
+    modules: dict[str, Module] = field(default_factory=dict)
+    #: The graph, where the source has it exactly.
+    graph: Graph | None = None
+    #: The model's ``config.json``, or a live model's ``config``.
+    config: dict[str, Any] = field(default_factory=dict)
+    #: The largest optimizer or trainer step that the source records.
+    steps: int | None = None
+    #: Tensors saved beside the model (EMA copies, optimizer moments): checked for NaN only.
+    extras: dict[str, Tensor] = field(default_factory=dict)
+    #: Weights that cannot be judged (quantized, sparse, meta), each with the reason.
+    unread: dict[str, str] = field(default_factory=dict)
+    #: For tensors whose key says nothing (``onnx::MatMul_38``): the key in the source model.
+    source_names: dict[str, str] = field(default_factory=dict)
+    #: The pieces of each tensor that several ranks hold or wrote.
+    shards: dict[str, list[Shard]] = field(default_factory=dict)
+    #: Tensors that should be equal on several ranks and are not.
+    diverged: list[str] = field(default_factory=list)
+    #: Sentences for the report on how the model was read or run.
+    notes: list[str] = field(default_factory=list)
+    measurements: Measurements | None = None
+    #: Every file that the model was read from. None of them may ever be written to.
+    files: list[str] = field(default_factory=list)

@@ -1,0 +1,1 @@
+"""Tracing and running models: the only place for torch and onnxruntime."""
