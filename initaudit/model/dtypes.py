@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -55,19 +56,62 @@ def _numpy_type(dtype: DType) -> Any:
 
 @cache
 def _byte_values(dtype: DType) -> Array:
-    return np.arange(256, dtype=np.uint8).view(_numpy_type(dtype)).astype(np.float32)
+    return np.asarray(np.arange(256, dtype=np.uint8).view(_numpy_type(dtype)), np.float32)
+
+
+def decoder(dtype: DType, most: int) -> Callable[[Array], Array]:
+    """``decode`` for up to ``most`` values at a time. Each result overwrites the one before."""
+    if dtype.itemsize >= 4:
+        return lambda raw: raw.view(f"<f{dtype.itemsize}")
+    floats = np.empty(most + 1, np.float32)
+    if dtype.itemsize == 1:
+        table = _byte_values(dtype)
+        return lambda raw: table.take(raw, out=floats[: len(raw)], mode="wrap")
+    widen = _widen_bfloat16 if dtype == BFLOAT16 else _widen_float16
+    return lambda raw: widen(raw.view("<u2"), floats)
+
+
+def _widen_bfloat16(bits: Array, floats: Array) -> Array:
+    # A bfloat16 is the high half of a float32. Casting to integers that start two bytes late
+    # puts it there, in half the time of a cast and a shift.
+    halves = floats.view("<u2")
+    halves[0] = 0
+    halves[1 : 1 + 2 * len(bits)].view("<u4")[:] = bits
+    return floats[: len(bits)]
+
+
+def _widen_float16(bits: Array, floats: Array) -> Array:
+    # Moving the bits and rescaling the exponent is exact for finite values, denormals too, and
+    # takes a quarter of the time of NumPy's cast.
+    values, signed = floats[: len(bits)], bits.view("<i2")
+    if signed.max(initial=0) >= 0x7C00 or bits.max(initial=0) >= 0xFC00:
+        values[:] = bits.view("<f2")
+        return values
+    values.view(np.int32)[:] = signed
+    wide = values.view(np.uint32)
+    wide <<= 13
+    wide &= 0x8FFFFFFF
+    values *= np.float32(2.0**112)
+    return values
 
 
 def decode(raw: Array, dtype: DType) -> Array:
     """Little-endian bytes (a uint8 array) as float32, or as float64 if stored so."""
-    if dtype is BFLOAT16:
-        return np.left_shift(raw.view("<u2"), 16, dtype=np.uint32).view(np.float32)
-    if dtype.itemsize == 1:
-        return _byte_values(dtype).take(raw)
-    values = raw.view(f"<f{dtype.itemsize}")
-    return values.astype(np.float32) if dtype is FLOAT16 else values
+    return decoder(dtype, len(raw) // dtype.itemsize)(raw)
 
 
 def encode(values: Array, dtype: DType) -> Array:
     """The bytes (a uint8 array) of the values, rounded to the nearest that the type holds."""
+    if dtype == BFLOAT16:
+        values = np.ascontiguousarray(values, np.float32).reshape(-1)
+        bits = values.view(np.uint32)
+        rounded = bits >> 16
+        rounded &= 1  # ties go to the even neighbour
+        rounded += 0x7FFF
+        rounded += bits
+        rounded >>= 16
+        rounded[np.isnan(values)] = 0x7FC0
+        return rounded.astype("<u2").view(np.uint8)
+    if dtype.itemsize == 1:  # beyond its range, a float8 would become NaN
+        values = np.clip(values, -dtype.largest, dtype.largest)
     return np.ascontiguousarray(values, dtype=_numpy_type(dtype)).reshape(-1).view(np.uint8)

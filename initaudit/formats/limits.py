@@ -1,0 +1,42 @@
+"""What a file may ask of a reader. Each limit is well above what real models need."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from initaudit.errors import ReadError
+
+MIB = 1 << 20
+
+
+class Limit(NamedTuple):
+    """The most of something, and the words for it in a message."""
+
+    most: int
+    what: str
+
+    def check(self, amount: int, path: object) -> None:
+        if amount > self.most:
+            raise ReadError(f"{path} is past the limit of {self.most:,} {self.what}.")
+
+
+#: A safetensors header (that library's own limit), a JSON file or a zip's directory.
+HEADER_BYTES = Limit(100_000_000, "bytes in a header")
+#: A tensor takes about 150 bytes and 25 steps of a pickle.
+PICKLE_BYTES = Limit(256 * MIB, "bytes in a pickle")
+PICKLE_STEPS = Limit(10_000_000, "steps in a pickle")
+NESTING = Limit(100, "levels of nesting")
+#: Visits of containers and their entries. One that is shared counts each time it is reached.
+ENTRIES = Limit(4_000_000, "nested entries")
+NAME_BYTES = Limit(256 * MIB, "characters in all names")
+TENSORS = Limit(500_000, "tensors")
+#: NumPy allows 64, and the analysis adds a few.
+AXES = Limit(32, "axes in a tensor")
+#: Only a tensor that repeats its values (stride 0) can get near this.
+ELEMENTS = Limit(1 << 48, "values in a tensor")
+GRAPH_NODES = Limit(1_000_000, "nodes in a graph")
+
+#: Overlapping views and compression let a small file stand for much data. All tensors together
+#: may take this many times the bytes of their files to read, plus the allowance.
+CLAIM_FACTOR = 16
+CLAIM_ALLOWANCE = 512 * MIB

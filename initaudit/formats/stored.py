@@ -1,0 +1,170 @@
+"""Tensors whose values stay in a file: streaming them out, and overwriting them in a copy."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from initaudit.errors import ReadError
+from initaudit.formats import limits
+from initaudit.formats.layout import Layout, Window, boxes, position, row_major, windows
+from initaudit.formats.source import ReadInto, Span, read_exactly
+from initaudit.model.dtypes import Array, DType, decoder, encode
+from initaudit.model.tensor import Tensor
+
+#: Bytes of a strided tensor that are put in order at a time. A transposed matrix needs one read
+#: per column for each slab, so a slab is much larger than a chunk.
+SLAB = 16 * limits.MIB
+WINDOW = limits.MIB // 4
+#: Reading this many unwanted bytes costs about as much as another call.
+GAP = 8192
+
+
+def checked_shape(shape: Any, path: object) -> tuple[int, ...]:
+    """A shape or strides as a file states them, or a ``ReadError``."""
+    if not isinstance(shape, tuple | list):
+        raise ReadError(f"{path} is corrupt: a tensor's shape is not a list.")
+    limits.AXES.check(len(shape), path)
+    if not all(type(n) is int and 0 <= n < 1 << 63 for n in shape):
+        raise ReadError(f"{path} is corrupt: a tensor's shape or strides are not valid counts.")
+    return tuple(shape)
+
+
+class StoredTensor(Tensor):
+    """A view of a span. ``offset`` and ``strides`` count values; the default is row-major.
+
+    The arguments may come straight from a file: a view that leaves the span is a ``ReadError``.
+    """
+
+    def __init__(
+        self,
+        span: Span,
+        shape: Sequence[int],
+        dtype: DType,
+        offset: int = 0,
+        strides: Sequence[int] | None = None,
+        *,
+        big_endian: bool = False,
+        trainable: bool | None = None,
+    ) -> None:
+        path = span.file.path
+        shape = checked_shape(shape, path)
+        limits.ELEMENTS.check(math.prod(filter(None, shape)), path)
+        strides = row_major(shape) if strides is None else checked_shape(strides, path)
+        if len(strides) != len(shape) or type(offset) is not int:
+            raise span.file.error("is corrupt: a tensor's offset or strides do not fit its shape")
+        self.span = span
+        self.layout = Layout(offset, shape, strides)
+        self.big_endian = big_endian
+        if extent := self.layout.extent:
+            span.require(offset * dtype.itemsize, extent * dtype.itemsize)
+        self._flat = self.layout.merged() if extent else Layout(0, (0,), (1,))
+        identity = (path, span.offset, dtype.name, shape, self._flat) if extent else None
+        super().__init__(shape, dtype, identity, trainable)
+
+    def unexpanded(self) -> StoredTensor:
+        offset, shape, strides = self.layout
+        once = tuple(n if stride else 1 for n, stride in zip(shape, strides, strict=True))
+        if not self.size or once == shape:
+            return self
+        return StoredTensor(
+            self.span, once, self.dtype, offset, strides, big_endian=self.big_endian
+        )
+
+    @property
+    def cost(self) -> int:
+        """About how many bytes it takes to read each stored value once."""
+        once, itemsize = self.unexpanded(), self.dtype.itemsize
+        reach = min(once.layout.extent * itemsize, once.size * GAP)
+        skipped = self._flat.offset * itemsize
+        if self.span.seek_cost:
+            reach = once.layout.extent * itemsize
+        return max(once.size * itemsize, reach) + min(skipped, self.span.seek_cost)
+
+    def chunks(self, start: int, stop: int, size: int) -> Iterator[Array]:
+        if start >= stop:
+            return
+        itemsize = self.dtype.itemsize
+        size = min(size, stop - start)
+        decode = decoder(self.dtype, size)
+        contiguous = self._flat.strides == (1,)
+        step = size if contiguous else size * max(1, SLAB // itemsize // size)
+        buffer = np.empty(min(step, stop - start) * itemsize, np.uint8)
+        with self.span.open() as read_into:
+            for first in range(start, stop, step):
+                raw = buffer[: (stop - first) * itemsize]
+                if contiguous:
+                    read_into(raw, (self._flat.offset + first) * itemsize)
+                else:
+                    for piece, _, _, stored in self._pieces(raw, first, read_into):
+                        piece[...] = stored
+                self._swap(raw)
+                for at in range(0, len(raw), size * itemsize):
+                    yield decode(raw[at : at + size * itemsize])
+
+    def overwrite(self, copy: BinaryIO, values: Tensor, offset: int | None = None) -> None:
+        """Put new values in this tensor's place, in a copy of its file that is open as "r+b".
+
+        ``offset`` is where the span starts in the copy, if it was moved or inflated.
+        """
+        base = self.span.offset if offset is None else offset
+        itemsize = self.dtype.itemsize
+        contiguous = self._flat.strides == (1,)
+        size = values.chunk_size if contiguous else SLAB // 4
+        read_at = partial(read_exactly, copy)
+        for number, chunk in enumerate(values.chunks(0, self.size, size)):
+            raw = encode(values.to_host(chunk), self.dtype)
+            if self.big_endian:
+                self._swap(raw := raw.copy())
+            if contiguous:
+                copy.seek(base + (self._flat.offset + number * size) * itemsize)
+                copy.write(raw.data)
+                continue
+            pieces = self._pieces(raw, number * size, lambda run, at: read_at(run, base + at))
+            for piece, window, runs, stored in pieces:
+                stored[...] = piece
+                for start, run in zip(window.starts, runs, strict=True):
+                    copy.seek(base + start * itemsize)
+                    copy.write(run)
+
+    def _swap(self, raw: Array) -> None:
+        if self.big_endian:
+            raw.view(f"u{self.dtype.itemsize}").byteswap(inplace=True)
+
+    def _pieces(
+        self, raw: Array, first: int, read_into: ReadInto
+    ) -> Iterator[tuple[Array, Window, Array, Array]]:
+        """Pair each piece of ``raw`` (values from ``first`` on) with its place in the file.
+
+        Yields the piece, its window, that window's runs as read, and the view of the runs that
+        matches the piece.
+        """
+        itemsize = self.dtype.itemsize
+        values = raw.view(f"u{itemsize}")
+        offset, shape, strides = self._flat
+        for start, corner, box in boxes(shape, first, first + len(values)):
+            target = values[start - first :][: math.prod(box)].reshape(box)
+            layout = Layout(offset + position(corner, strides), box, strides)
+            for window in windows(layout, WINDOW // itemsize, GAP // itemsize):
+                runs = np.empty((len(window.starts), window.length * itemsize), np.uint8)
+                for at, run in zip(window.starts, runs, strict=True):
+                    read_into(run, at * itemsize)
+                piece = target[window.place]
+                steps = [stride * itemsize for stride in window.strides]
+                yield piece, window, runs, np.ndarray(piece.shape, piece.dtype, runs, 0, steps)
+
+
+def check_claims(tensors: Iterable[Tensor], path: object) -> None:
+    """Refuse tensors that, by overlap or compression, stand for far more than their files hold."""
+    stored = {t.identity: t for t in tensors if isinstance(t, StoredTensor)}.values()
+    held = sum({t.span.file.path: t.span.file.size for t in stored}.values())
+    claimed = sum(tensor.cost for tensor in stored)
+    if claimed > limits.CLAIM_FACTOR * held + limits.CLAIM_ALLOWANCE:
+        raise ReadError(
+            f"{path} claims more data than it holds: its tensors take {claimed:,} bytes to read, "
+            f"from {held:,} bytes on disk."
+        )
