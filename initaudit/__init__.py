@@ -1,1 +1,27 @@
 """A linter for neural-network weight initialization."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from initaudit.errors import InitauditError
+from initaudit.version import __version__
+
+if TYPE_CHECKING:
+    from initaudit.api import Report, audit, reinitialize
+
+__all__ = ["InitauditError", "Report", "__version__", "audit", "reinitialize"]
+
+# Loaded on first use: the command must set up BLAS before anything imports NumPy.
+_HOMES = {"Report": "api", "audit": "api", "reinitialize": "api"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'initaudit' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"initaudit.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -9,6 +9,11 @@ from functools import cache
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from initaudit.errors import UsageError
+from initaudit.lint.compare_pages import PAGES
+
+ENTRY_POINT_GROUP = "initaudit.rules"
+
 
 class Rule(NamedTuple):
     """A rule module, read once."""
@@ -26,6 +31,16 @@ class Rule(NamedTuple):
     def summary(self) -> str:
         return self.page.partition("\n")[0]
 
+    @property
+    def manual(self) -> str:
+        """The page under the rule's name, with the thresholds that settings may change."""
+        parts = [f"# {self.name}", self.page]
+        if self.thresholds:
+            limits = (f"{key.replace('_', '-')} = {to:g}" for key, to in self.thresholds.items())
+            table = "\n".join([f"[tool.initaudit.thresholds.{self.name}]", *limits])
+            parts += ["## Thresholds", f"```toml\n{table}\n```"]
+        return "\n\n".join(parts)
+
 
 def _rule(name: str, module: ModuleType) -> Rule:
     page = (module.__doc__ or name).strip()
@@ -34,11 +49,38 @@ def _rule(name: str, module: ModuleType) -> Rule:
 
 
 @cache
-def all_rules() -> dict[str, Rule]:
-    """Every rule by name, in alphabetical order."""
+def built_in_rules() -> dict[str, Rule]:
+    """The rules that ship with initaudit, by name."""
     package = importlib.import_module("initaudit.rules")
     files = sorted(os.listdir(package.__path__[0]))  # noqa: PTH208
     stems = [file[:-3] for file in files if file.endswith(".py") and file[0] not in "_."]
     modules = {stem: importlib.import_module(f"initaudit.rules.{stem}") for stem in stems}
     rules = [_rule(stem.replace("_", "-"), module) for stem, module in modules.items()]
     return {rule.name: rule for rule in rules}
+
+
+@cache
+def all_rules() -> dict[str, Rule]:
+    """Every rule that the engine runs, by name, in alphabetical order."""
+    from importlib.metadata import entry_points
+
+    rules = dict(built_in_rules())
+    for entry in entry_points(group=ENTRY_POINT_GROUP):
+        name = entry.name.replace("_", "-")
+        if name in rules or name in PAGES:
+            raise UsageError(f"{entry.value} registers the rule {name!r}, but that name is taken")
+        try:
+            rules[name] = _rule(name, entry.load())
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}"
+            raise UsageError(
+                f"the rule {name!r} of {entry.value} does not load: {cause}"
+            ) from error
+    return dict(sorted(rules.items()))
+
+
+@cache
+def documented_rules() -> dict[str, Rule]:
+    """Every rule that a finding can name: the engine's, and those that only a comparison raises."""
+    compared = {name: Rule(name, page, lambda _: (), {}, 0) for name, page in PAGES.items()}
+    return dict(sorted((all_rules() | compared).items()))

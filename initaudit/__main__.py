@@ -1,0 +1,30 @@
+"""The process around the command: what must happen before NumPy loads, and how it ends."""
+
+import gc
+import os
+import sys
+
+INTERRUPTED = 130
+_RUNS_A_MODEL = ("--model", "--probe", "--declared-models")
+
+
+def main() -> None:
+    """Run the command, and exit with its status."""
+    if not any(argument.startswith(_RUNS_A_MODEL) for argument in sys.argv[1:]):
+        # The analysis runs a thread on each core; BLAS's own would only compete with them.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Imports and graphs make many objects and few cycles, so looking for them is wasted time.
+    gc.set_threshold(100_000)
+    try:
+        from initaudit.cli.command import run
+
+        status = run(sys.argv[1:])
+    except KeyboardInterrupt:
+        print("initaudit: interrupted", file=sys.stderr, flush=True)
+        os._exit(INTERRUPTED)  # without waiting for threads that are still reading
+    gc.freeze()  # spares the interpreter a last collection
+    sys.exit(status)
+
+
+if __name__ == "__main__":
+    main()

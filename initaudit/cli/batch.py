@@ -1,0 +1,183 @@
+"""Audits each model that the command line names. One that fails does not stop the others."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from initaudit import formats
+from initaudit.auditor import Auditor, FixRequest
+from initaudit.cli import outputs, terminal
+from initaudit.cli.options import Flags
+from initaudit.errors import InitauditError, ModelCodeError, NotAModelError, ReadError, UsageError
+from initaudit.lint.settings_files import Projects, absolute
+from initaudit.lint.settings_tables import parse_arguments
+from initaudit.report.outcome import Failure, Outcome, Run
+from initaudit.subject import Subject
+
+_SHOW_TRACEBACKS = "INITAUDIT_TRACEBACK"
+
+
+def complain(error: BaseException, name: str = "") -> str:
+    """Put the error on stderr as a sentence that names the model, and return that sentence."""
+    if os.environ.get(_SHOW_TRACEBACKS):
+        import traceback
+
+        terminal.say_lines("".join(traceback.format_exception(error)))
+    if isinstance(error, InitauditError):
+        message = str(error)
+    elif isinstance(error, OSError) and error.strerror:
+        message = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    elif isinstance(error, MemoryError):
+        message = "out of memory"
+    else:
+        message = (
+            f"internal error, {type(error).__name__}: {error} ({_SHOW_TRACEBACKS}=1 shows where)"
+        )
+    message = message if name in message else f"{name}: {message}"
+    (terminal.say_lines if isinstance(error, ModelCodeError) else terminal.say)(f"error: {message}")
+    return message
+
+
+def _inputs(specs: Sequence[str]) -> Any:
+    if not specs:
+        return None
+    from initaudit.probe.inputs import parse_inputs
+
+    return parse_inputs(specs)
+
+
+class Batch:
+    """One run of the command."""
+
+    def __init__(self, flags: Flags) -> None:
+        self._flags = flags
+        self._projects = Projects(flags.config or not flags.isolated)
+        self._progress = terminal.Progress()
+        self._failures: list[Failure] = []
+        #: For each file that was found, not named: the folder that was searched.
+        self._found_in: dict[Path | None, Path] = {}
+        arguments = parse_arguments(
+            select=flags.select or None,
+            ignore=flags.ignore,
+            fail_on=flags.fail_on,
+            activation=flags.activation,
+            precision=flags.precision,
+            exact_rank=flags.exact_rank or None,
+        )
+        self._auditor = Auditor(
+            self._projects,
+            arguments,
+            baseline=False if flags.write_baseline else flags.baseline or True,
+            compare=Subject(flags.compare) if flags.compare else None,
+            details=flags.output_format == "html",
+            progress=self._progress,
+        )
+
+    def run(self) -> int:
+        """Audit, write every output, and return the exit status."""
+        flags = self._flags
+        files = outputs.destinations(flags)
+        baseline = outputs.open_baseline(flags.write_baseline) if flags.write_baseline else None
+        subjects = self._declared() if flags.declared_models else self._named()
+        if len(subjects) > 1 and (flags.fix_output or flags.export_plan):
+            raise UsageError(f"--fix-output and --export-plan take one model, not {len(subjects)}")
+        for subject in subjects:
+            self._projects.nearest(subject.path)  # wrong settings stop the run before it starts
+        self._auditor.inputs.update(flags.paths, filter(None, (one.path for one in subjects)))
+
+        # What a user's own code prints must not end up in the report.
+        with redirect_stdout(sys.stderr):
+            audited = list(self._audit(subjects))
+        outcomes = [outcome for _, outcome in audited]
+
+        outputs.spare_inputs(files, flags, self._auditor.inputs)
+        if baseline and audited:
+            outcomes = outputs.write_baseline(baseline, audited)
+        if flags.export_plan and outcomes and outcomes[0].fix:
+            outputs.write_text(flags.export_plan, outcomes[0].fix.code)
+        run = Run(outcomes, self._failures)
+        outputs.write_report(run, flags)
+        return run.status
+
+    @contextmanager
+    def _guarded(self, name: object) -> Iterator[None]:
+        try:
+            yield
+        except (Exception, SystemExit) as error:  # a user's module may call sys.exit
+            self._progress.clear()
+            self._failures.append(Failure(str(name), complain(error, str(name))))
+
+    def _declared(self) -> list[Subject]:
+        project, flags = self._projects.nearest(), self._flags
+        if not project.models:
+            place = project.file or "no settings file was found"
+            raise UsageError(f"{place}: --declared-models needs a `models` entry in the settings")
+        sys.path.insert(0, str(project.root))
+        return [
+            Subject(
+                Path(os.path.relpath(project.root / one["weights"])) if "weights" in one else None,
+                one["model"],
+                example_inputs=_inputs(one.get("input", ())),
+                probe=flags.probe or one.get("probe", False),
+                device=flags.device,
+            )
+            for one in project.models
+        ]
+
+    def _named(self) -> list[Subject]:
+        flags = self._flags
+        shared = Subject(None, flags.model, None, _inputs(flags.inputs), flags.probe, flags.device)
+        models: dict[Path, Path] = {}
+        for path in flags.paths:
+            with self._guarded(path):
+                for model in self._models_at(path):
+                    models.setdefault(absolute(model), model)
+        return [shared._replace(path=path) for path in models.values()] if flags.paths else [shared]
+
+    def _models_at(self, path: Path) -> list[Path]:
+        models = formats.find_models([path])
+        searched = path.is_dir() and models != [path]
+        if searched or self._flags.skip_non_models:
+            models = [one for one in models if not self._projects.nearest(one).excludes(one)]
+        if searched:
+            self._found_in |= {one: path for one in models if one not in self._flags.paths}
+            if not models and not self._flags.skip_non_models:
+                raise ReadError(f"{path}: no model file was found in this folder")
+        return models
+
+    def _audit(self, subjects: list[Subject]) -> Iterator[tuple[Subject, Outcome]]:
+        flags = self._flags
+        request = FixRequest(
+            flags.scheme or "auto",
+            flags.reinit,
+            flags.seed or 0,
+            not flags.repairs,
+            flags.fix_output,
+        )
+        barren = set()
+        for index, subject in enumerate(subjects):
+            self._progress.begin(str(subject.key), index, len(subjects))
+            with self._guarded(subject.key):
+                try:
+                    if flags.plans:
+                        yield subject, self._auditor.fix(subject, request)
+                    else:
+                        yield subject, self._auditor.audit(subject)
+                except NotAModelError as error:
+                    if not flags.skip_non_models and subject.path not in self._found_in:
+                        raise
+                    barren.add(subject.path)
+                    self._progress.clear()
+                    terminal.say(f"skipped {error}")
+        self._progress.clear()
+        # A gate that checks nothing must not pass.
+        fruitful = {folder for path, folder in self._found_in.items() if path not in barren}
+        for folder in dict.fromkeys(self._found_in.values()):
+            if folder not in fruitful and not flags.skip_non_models:
+                with self._guarded(folder):
+                    raise ReadError(f"{folder}: no file in this folder holds a model")

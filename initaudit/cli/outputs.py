@@ -1,0 +1,97 @@
+"""Writes what a run produced: the report, a baseline, an exported plan. Never over a model."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import shutil
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+
+from initaudit.cli import terminal
+from initaudit.cli.options import Flags
+from initaudit.errors import UsageError
+from initaudit.lint.baseline import Baseline
+from initaudit.report import MODULES, wording
+from initaudit.report.outcome import Outcome, Run
+from initaudit.subject import Subject
+
+_WIDEST_TEXT = 100
+
+
+def destinations(flags: Flags) -> list[Path]:
+    """The text files that will be written, checked before the work and not after it."""
+    files = [file for file in (flags.output_file, flags.export_plan, flags.write_baseline) if file]
+    for file in files:
+        if file.is_dir() or not file.parent.is_dir():
+            cause = "it is a folder" if file.is_dir() else "its folder does not exist"
+            raise UsageError(f"{file} cannot be written: {cause}.")
+        # `--output-file *.pt` makes the first model an output, so that no reader ever sees it.
+        if file.is_file() and _is_binary(file):
+            raise UsageError(f"{file}: it is not a text file, so it will not be written over")
+    taken = [os.path.realpath(file) for file in (*files, flags.fix_output) if file]
+    if len(set(taken)) < len(taken):
+        raise UsageError("two outputs are given the same file")
+    return files
+
+
+def _is_binary(file: Path) -> bool:
+    with file.open("rb") as stream:
+        return b"\0" in stream.read(8000)  # git's test
+
+
+def spare_inputs(files: list[Path], flags: Flags, inputs: Iterable[str | Path]) -> None:
+    """Raise if an output is an input. A baseline to be written has been read as one, so it is."""
+    if others := [file for file in files if file != flags.write_baseline]:
+        from initaudit.formats.output import refuse_inputs
+
+        refuse_inputs(others, inputs)
+
+
+def write_text(file: Path, text: str) -> None:
+    """A regular file appears whole or not at all. A device, such as /dev/stdout, is written to."""
+    from initaudit.formats.output import staged
+
+    direct = file.is_symlink() or (file.exists() and not file.is_file())
+    try:
+        with nullcontext(file) if direct else staged(file, ()) as place:
+            place.write_text(text, encoding="utf-8", newline="\n")
+    except OSError as error:
+        raise UsageError(f"{file} cannot be written: {error.strerror}.") from None
+
+
+def open_baseline(file: Path) -> Baseline:
+    """Entries for models outside this run are kept, and a file that is no baseline is refused."""
+    return Baseline.read(file) if file.is_file() and file.stat().st_size else Baseline(file)
+
+
+def write_baseline(baseline: Baseline, audited: Sequence[tuple[Subject, Outcome]]) -> list[Outcome]:
+    """Accept the failing findings. Notes are left out, so that one which grows worse is seen."""
+    outcomes, total = [], 0
+    for subject, outcome in audited:
+        result = outcome.result
+        failing = [finding for finding in result.findings if finding.severity >= result.fail_on]
+        baseline.accept(subject.key, failing)
+        result.findings = [one for one in result.findings if one.severity < result.fail_on]
+        outcomes.append(outcome._replace(baselined=len(failing)))
+        total += len(failing)
+    write_text(baseline.file, baseline.to_text())
+    terminal.say(f"accepted {wording.count(total, 'finding')} in {baseline.file}")
+    return outcomes
+
+
+def write_report(run: Run, flags: Flags) -> None:
+    writer = importlib.import_module(f"initaudit.report.{MODULES[flags.output_format]}")
+    if flags.output_format != "text":
+        report = writer.render(run)
+    elif flags.output_file:
+        report = writer.render(run, writer.Look(layers=flags.layers))
+    else:
+        width = min(_WIDEST_TEXT, shutil.get_terminal_size((_WIDEST_TEXT, 0)).columns)
+        report = writer.render(run, writer.Look(terminal.wants_color(), width, flags.layers))
+    if flags.output_file:
+        write_text(flags.output_file, f"{report}\n")
+        terminal.say(f"{wording.summary(run)}; the report is in {flags.output_file}")
+    else:
+        terminal.show(report)

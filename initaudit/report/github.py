@@ -1,0 +1,36 @@
+"""Workflow commands, which GitHub Actions shows as annotations."""
+
+from __future__ import annotations
+
+from initaudit.lint.findings import Severity
+from initaudit.report import locations, wording
+from initaudit.report.outcome import Run
+
+_COMMANDS = {Severity.ERROR: "error", Severity.WARNING: "warning", Severity.NOTE: "notice"}
+
+
+def _data(text: str) -> str:
+    return text.replace("%", "%25").replace("\r", "%0D").replace("\n", "%0A")
+
+
+def _property(text: str) -> str:
+    return _data(wording.printable(text)).replace(":", "%3A").replace(",", "%2C")
+
+
+def _annotation(severity: Severity, file: str, title: str, message: str) -> str:
+    properties = f"file={_property(file)},line=1,title={_property(title)}"
+    return f"::{_COMMANDS[severity]} {properties}::{_data(message)}"
+
+
+def render(run: Run) -> str:
+    lines = [
+        _annotation(
+            Severity.ERROR, locations.in_repository(path), "initaudit", wording.printable(message)
+        )
+        for path, message in run.failures
+    ]
+    for outcome in run.outcomes:
+        for finding in outcome.result.findings:
+            title, text = f"initaudit ({finding.rule})", wording.explanation(finding)
+            lines.append(_annotation(finding.severity, locations.file_of(outcome), title, text))
+    return "\n".join([*lines, wording.summary(run)])

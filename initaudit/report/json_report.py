@@ -1,0 +1,87 @@
+"""The JSON report. ``report.schema.json`` beside this file describes it."""
+
+from __future__ import annotations
+
+import json
+import math
+from typing import Any
+
+from initaudit.lint.findings import Finding
+from initaudit.lint.result import LayerSummary
+from initaudit.report.outcome import Outcome, Run
+
+VERSION = 1
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no NaN and no infinity."""
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else None
+    return list(value) if isinstance(value, tuple) else value
+
+
+def _layer(layer: LayerSummary) -> dict[str, Any]:
+    return {key: _strict(value) for key, value in layer._asdict().items()}
+
+
+def _finding(finding: Finding) -> dict[str, Any]:
+    return {
+        "rule": finding.rule,
+        "severity": str(finding.severity),
+        "tensors": list(finding.tensors),
+        "message": finding.message,
+        "suggestion": finding.suggestion,
+    }
+
+
+def model_entry(outcome: Outcome) -> dict[str, Any]:
+    """One entry of ``models``."""
+    result = outcome.result
+    entry = {
+        "path": result.path,
+        "ok": result.ok,
+        "state": result.state,
+        "format": result.format,
+        "structure": result.structure,
+        "device": result.device,
+        "first_loss": _strict(result.first_loss),
+        "layers": [_layer(layer) for layer in result.layers],
+        "findings": [_finding(finding) for finding in result.findings],
+        "baselined": outcome.baselined,
+        "skipped": [skipped._asdict() for skipped in result.skipped],
+        "notes": list(result.notes),
+    }
+    if comparison := outcome.comparison:
+        entry["comparison"] = {
+            "path": comparison.path,
+            "tensors": [
+                {"name": name, "change": kind, "factor": _strict(factor)}
+                for name, kind, factor in comparison.tensors
+            ],
+            "new_findings": [_finding(finding) for finding in comparison.new],
+            "resolved_findings": [_finding(finding) for finding in comparison.resolved],
+        }
+    if fix := outcome.fix:
+        entry["fix"] = {
+            "source": fix.source,
+            "applied": fix.applied,
+            "changes": [change._asdict() for change in fix.changes],
+            "left": [{**_finding(left), "reason": left.unfixable} for left in fix.left],
+        }
+    return entry
+
+
+def dumps(document: Any) -> str:
+    """Strict JSON in ASCII, in which a CI runner that reads the log finds no command."""
+    text = json.dumps(document, indent=2, allow_nan=False)
+    return text.replace("##[", "##\\u005b").replace("##vso[", "##vso\\u005b")
+
+
+def render(run: Run) -> str:
+    return dumps(
+        {
+            "version": VERSION,
+            "models": [model_entry(outcome) for outcome in run.outcomes],
+            "errors": [failure._asdict() for failure in run.failures],
+        }
+    )

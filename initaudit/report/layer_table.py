@@ -1,0 +1,131 @@
+"""The table of layers, folded so that a model of any depth fits on a screen."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Container, Iterable
+
+from initaudit.lint.findings import Severity
+from initaudit.lint.result import LayerSummary, Result
+from initaudit.report.wording import figure, printable
+
+MOST_ROWS = 30
+_GUESSED = ("assumed", "name")
+
+Group = list[LayerSummary]
+
+
+def severities(result: Result) -> dict[str, Severity]:
+    """The worst finding on each layer. One on a bias counts for the weight beside it."""
+    names = {layer.name for layer in result.layers}
+    worst: dict[str, Severity] = {}
+    for finding in result.findings:
+        for tensor in finding.tensors:
+            name = layer_of(tensor, names)
+            worst[name] = max(finding.severity, worst.get(name, finding.severity))
+    return worst
+
+
+def layer_of(tensor: str, layers: Container[str]) -> str:
+    return tensor if tensor in layers else "weight".join(tensor.rsplit("bias", 1))
+
+
+def _pattern(name: str) -> str:
+    return re.sub(r"(?<![a-zA-Z])\d+", "*", name)
+
+
+def _span(values: Iterable[float | None]) -> str:
+    known = [value for value in values if value is not None]
+    if not known or any(map(math.isnan, known)):
+        return "nan" if known else "-"
+    low, high = min(known), max(known)
+    # Draws of one scheme differ by a few percent, which is no range worth showing.
+    return figure(known[0]) if high <= 1.1 * low else f"{figure(low)}..{figure(high)}"
+
+
+def _words(values: Iterable[str | None]) -> str:
+    distinct = list(dict.fromkeys(value or "-" for value in values))
+    return distinct[0] if len(distinct) == 1 else "various"
+
+
+def _name(group: Group) -> str:
+    if len(group) == 1:
+        return printable(group[0].name)
+    return f"{printable(_pattern(group[0].name))} ({len(group):,})"
+
+
+def _activation(layer: LayerSummary) -> str:
+    return layer.activation + "?" * (layer.activation_source in _GUESSED)
+
+
+def _rank(group: Group) -> str:
+    ranks = [layer.effective_rank or layer.effective_rank_at_least for layer in group]
+    known = [rank for rank in ranks if rank is not None and math.isfinite(rank)]
+    exact = all(layer.effective_rank is not None for layer in group)
+    return f"{'' if exact and len(group) == 1 else '>='}{min(known):.0f}" if known else "-"
+
+
+def _rms(layer: LayerSummary) -> float | None:
+    return layer.predicted_rms if layer.measured_rms is None else layer.measured_rms
+
+
+_COLUMNS: dict[str, Callable[[Group], str]] = {
+    "layer": _name,
+    "fan in": lambda group: _span(layer.fan_in for layer in group),
+    "fan out": lambda group: _span(layer.fan_out for layer in group),
+    "std": lambda group: _span(layer.std for layer in group),
+    "expected": lambda group: _span(layer.expected_std for layer in group),
+    "activation": lambda group: _words(map(_activation, group)),
+    # A scheme says that the layer is fresh, so one column holds both.
+    "scheme": lambda group: _words(
+        layer.scheme if layer.scheme and layer.state == "fresh" else layer.state for layer in group
+    ),
+    "rank": _rank,
+    "rms": lambda group: _span(map(_rms, group)),
+}
+HEADERS = (*_COLUMNS, "finding")
+
+
+def rows(result: Result, fold: bool = True) -> list[list[str]]:
+    """Folding puts layers whose names differ only in an index on one row, flagged ones apart."""
+    worst = severities(result)
+    groups = [[layer] for layer in result.layers]
+    if fold and len(groups) > MOST_ROWS // 2:
+        alike: dict[object, Group] = {}
+        for layer in result.layers:
+            key = (_pattern(layer.name), layer.activation, layer.state, worst.get(layer.name))
+            alike.setdefault(key, []).append(layer)
+        groups = list(alike.values())
+    if fold and len(groups) > MOST_ROWS:
+        # Flagged rows are kept first, then those nearest to either end.
+        order = sorted(
+            range(len(groups)),
+            key=lambda i: (-worst.get(groups[i][0].name, -1), min(i, len(groups) - 1 - i)),
+        )
+        groups = [groups[i] for i in sorted(order[:MOST_ROWS])]
+    return [
+        [*(cell(group) for cell in _COLUMNS.values()), str(worst.get(group[0].name, ""))]
+        for group in groups
+    ]
+
+
+def legend(result: Result, shown: int) -> str:
+    """What a reader needs to know about a table of ``shown`` rows."""
+    parts = []
+    if any(layer.activation_source in _GUESSED for layer in result.layers):
+        parts.append("? marks a guess, which --activation settles.")
+    if shown < len(result.layers):
+        parts.append(f"Rows are folded; --layers all lists all {len(result.layers):,} layers.")
+    return " ".join(parts)
+
+
+def draw(result: Result, fold: bool = True) -> str:
+    """The table as text, without the columns in which nothing is known."""
+    from tabulate import tabulate  # slow to import, and a passing hook prints no table
+
+    shown = rows(result, fold)
+    used = [i for i in range(len(HEADERS)) if any(row[i].strip("-") for row in shown)]
+    cells = [[row[i] for i in used] for row in shown]
+    table = tabulate(cells, [HEADERS[i] for i in used], disable_numparse=True)
+    return f"{table}\n{legend(result, len(shown))}".rstrip()

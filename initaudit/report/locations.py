@@ -1,0 +1,19 @@
+"""Paths as code-hosting sites want them: relative to the repository, with forward slashes."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from initaudit.lint.settings_files import relative
+from initaudit.report.outcome import Outcome
+
+
+def in_repository(path: str) -> str:
+    """Relative to the checkout that holds the working folder, or to that folder if none does."""
+    here = Path.cwd()
+    root = next((one for one in (here, *here.parents) if (one / ".git").exists()), here)
+    return relative(path, root)
+
+
+def file_of(outcome: Outcome) -> str:
+    return in_repository(outcome.file or outcome.result.path)

@@ -1,0 +1,81 @@
+"""What the writers are given."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from initaudit.lint.result import Result
+
+if TYPE_CHECKING:
+    from initaudit.fix.plan import Plan
+    from initaudit.lint.compare import Comparison
+    from initaudit.lint.findings import Finding
+
+
+class Change(NamedTuple):
+    """One step of a repair, without its values."""
+
+    tensor: str
+    description: str
+    reason: str
+
+
+class Fix(NamedTuple):
+    """A repair that was made, or only planned."""
+
+    #: The model that it started from.
+    source: str
+    applied: bool
+    changes: list[Change]
+    #: Findings that it leaves, each with the reason in ``unfixable``.
+    left: list[Finding]
+    #: The same repair as a function of plain ``torch.nn.init`` calls.
+    code: str
+
+    @classmethod
+    def of(cls, source: str, plan: Plan, applied: bool) -> Fix:
+        changes = [Change(step.tensor, step.description, step.reason) for step in plan.steps]
+        return cls(source, applied, changes, list(plan.left), plan.to_source())
+
+
+class Curves(NamedTuple):
+    """One chart of a training run."""
+
+    title: str
+    steps: Sequence[int]
+    #: By label, a value for each step; None where it was not measured.
+    series: Mapping[str, Sequence[float | None]]
+    log: bool = False
+
+
+class Outcome(NamedTuple):
+    """One audited model. After a repair, ``result`` describes the repaired one."""
+
+    result: Result
+    #: The file that annotations point to, if there is one.
+    file: str | None = None
+    #: How many findings a baseline hid.
+    baselined: int = 0
+    comparison: Comparison | None = None
+    fix: Fix | None = None
+    history: Sequence[Curves] = ()
+
+
+class Failure(NamedTuple):
+    """A model that could not be audited. The message names it."""
+
+    path: str
+    message: str
+
+
+class Run(NamedTuple):
+    """Everything that one command has to report."""
+
+    outcomes: Sequence[Outcome]
+    failures: Sequence[Failure] = ()
+
+    @property
+    def status(self) -> int:
+        """The exit status."""
+        return 2 if self.failures else int(not all(one.result.ok for one in self.outcomes))

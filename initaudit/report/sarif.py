@@ -1,0 +1,91 @@
+"""SARIF 2.1.0, with the fields that GitHub code scanning requires."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+from typing import Any
+from urllib.parse import quote
+
+from initaudit.lint.findings import Finding
+from initaudit.lint.registry import Rule, documented_rules
+from initaudit.report import locations, wording
+from initaudit.report.json_report import dumps
+from initaudit.report.outcome import Outcome, Run
+from initaudit.version import __version__
+
+_LONGEST_DESCRIPTION = 1024
+
+
+def _message(text: str) -> dict[str, str]:
+    """In SARIF, ``[text](target)`` is a link and braces are placeholders."""
+    text = re.sub(r"[\[\]]", r"\\\g<0>", text) if "](" in text else text
+    return {"text": text.replace("{", "{{").replace("}", "}}")}
+
+
+def _rule(rule: Rule) -> dict[str, Any]:
+    prose = [part for part in rule.page.split("\n\n") if not part.startswith("#")]
+    return {
+        "id": rule.name,
+        "shortDescription": {"text": rule.summary},
+        "fullDescription": {"text": " ".join(" ".join(prose[:2]).split())[:_LONGEST_DESCRIPTION]},
+        "help": {"text": rule.page, "markdown": rule.page},
+    }
+
+
+def _place(file: str) -> dict[str, Any]:
+    # A binary file has no lines, but GitHub drops a result that names none.
+    return {"artifactLocation": {"uri": quote(os.fsencode(file))}, "region": {"startLine": 1}}
+
+
+def _result(outcome: Outcome, finding: Finding) -> dict[str, Any]:
+    # No measured value, so that an alert stays the same one when the weights are drawn again.
+    model = locations.in_repository(outcome.result.path)
+    identity = json.dumps([model, finding.rule, min(finding.tensors, default="")])
+    tensors = [{"name": name, "kind": "variable"} for name in dict.fromkeys(finding.tensors)]
+    place = _place(locations.file_of(outcome))
+    result = {
+        "ruleId": finding.rule,
+        "level": str(finding.severity),
+        "message": _message(wording.explanation(finding)),
+        "locations": [{"physicalLocation": place, "logicalLocations": tensors}],
+        "partialFingerprints": {"initaudit/v1": hashlib.sha256(identity.encode()).hexdigest()},
+    }
+    if outcome.comparison:
+        result["baselineState"] = "new" if finding in outcome.comparison.new else "unchanged"
+    return result
+
+
+def _invocation(run: Run) -> dict[str, Any]:
+    notices = [("error", *failure) for failure in run.failures]
+    for outcome in run.outcomes:
+        file = outcome.file or outcome.result.path
+        notices += [("note", file, f"Skipped {line}") for line in wording.skipped_lines(outcome)]
+    return {
+        "executionSuccessful": not run.failures,
+        "toolExecutionNotifications": [
+            {
+                "level": level,
+                "message": _message(wording.printable(message)),
+                "locations": [{"physicalLocation": _place(locations.in_repository(path))}],
+            }
+            for level, path, message in notices
+        ],
+    }
+
+
+def render(run: Run) -> str:
+    rules = [_rule(rule) for rule in documented_rules().values()]
+    results = [_result(one, finding) for one in run.outcomes for finding in one.result.findings]
+    driver = {"name": "initaudit", "version": __version__, "rules": rules}
+    return dumps(
+        {
+            "$schema": "https://json.schemastore.org/sarif-2.1.0.json",
+            "version": "2.1.0",
+            "runs": [
+                {"tool": {"driver": driver}, "invocations": [_invocation(run)], "results": results}
+            ],
+        }
+    )

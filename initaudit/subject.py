@@ -1,0 +1,91 @@
+"""What a user hands over to be audited, and how each kind becomes a ``Model``."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from initaudit import formats
+from initaudit.errors import UsageError
+from initaudit.model.network import Model
+from initaudit.model.tensor import Tensor
+
+
+class Subject(NamedTuple):
+    """A file, code that builds a model, both of these, or something that is already in memory."""
+
+    path: Path | None = None
+    #: ``MODULE:CALLABLE``.
+    code: str | None = None
+    #: A module or a state dict.
+    live: Any = None
+    example_inputs: Any = None
+    probe: bool = False
+    device: Any = None
+
+    @classmethod
+    def of(cls, model: Any) -> Subject:
+        if isinstance(model, str | os.PathLike):
+            return cls(path=Path(model).expanduser())
+        if isinstance(model, Mapping) or hasattr(model, "named_parameters"):
+            return cls(live=model)
+        raise UsageError(
+            f"expected a path, a torch module or a state dict, not a {type(model).__name__}"
+        )
+
+    @property
+    def key(self) -> Path | str:
+        """What names it in a baseline."""
+        return self.path or self.code or type(self.live).__name__
+
+
+class Loaded:
+    """A subject, read and, if asked for, run."""
+
+    def __init__(self, subject: Subject) -> None:
+        self.subject = subject
+        #: The file as it is stored, also where code supplies the graph.
+        self.stored = formats.read(subject.path) if subject.path else None
+        self.module, notes = subject.live, []
+        if subject.code:
+            from initaudit.probe.user_code import build_model
+
+            self.module, notes = build_model(subject.code, self.stored)
+        self.model = self._read(subject.probe, {})
+        self.model.notes += notes
+        if subject.code:
+            self.model.path = str(subject.key)
+
+    def measure(self, replacements: Mapping[str, Tensor]) -> Model:
+        """Probe the model as it would be with these tensors."""
+        return self._read(True, replacements)
+
+    def _read(self, probe: bool, replacements: Mapping[str, Tensor]) -> Model:
+        inputs, device = self.subject.example_inputs, self.subject.device
+        if self.module is not None and not isinstance(self.module, Mapping):
+            from initaudit.probe.live import read_module
+
+            return read_module(self.module, inputs, probe, device, replacements)
+        model = self.stored or _read_state_dict(self.module)
+        if probe:
+            from initaudit.probe.files import probe_file
+
+            swapped = replace(model, tensors={**model.tensors, **replacements})
+            return probe_file(swapped, inputs, device)
+        if inputs:
+            model.notes.append("The example input was not used: that takes --probe or --model.")
+        return model
+
+    @property
+    def files(self) -> list[str]:
+        """Every file that was read, the weights first."""
+        return [*(self.stored.files if self.stored else ()), *self.model.files]
+
+
+def _read_state_dict(weights: Mapping[str, Any]) -> Model:
+    from initaudit.probe.live import read_state_dict
+
+    return read_state_dict(weights)
