@@ -32,7 +32,7 @@ def layer_of(tensor: str, layers: Container[str]) -> str:
 
 
 def _pattern(name: str) -> str:
-    return re.sub(r"(?<![a-zA-Z])\d+", "*", name)
+    return re.sub(r"(?<![a-zA-Z\d])\d+", "*", name)
 
 
 def _span(values: Iterable[float | None]) -> str:

@@ -69,7 +69,7 @@ class _Section:
             "signal": [layer.signal for layer in layers],
             "gradient": [layer.gradient for layer in layers],
         }
-        scale = {
+        scale: dict[str, list[float | None]] = {
             "found": [layer.std for layer in layers],
             "expected": [layer.expected_std for layer in layers],
         }
