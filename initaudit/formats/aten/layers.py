@@ -1,0 +1,231 @@
+"""Ops that carry weights or mix positions: each expands into primitives."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from initaudit.formats.aten.builder import Call, Table, Value
+from initaudit.model.graph import Op
+
+TABLE = Table()
+
+GATES = {"lstm": "ifgo", "gru": "rzn", "tanh": "h", "relu": "h"}
+RECURRENT_STACKS = "lstm gru rnn_tanh rnn_relu"
+#: The position of the dropout rate among each attention op's arguments.
+ATTENTIONS = {
+    "scaled_dot_product_attention": 4,
+    "scaled_dot_product_flash_attention": 3,
+    "scaled_dot_product_flash_attention_for_cpu": 3,
+    "scaled_dot_product_efficient_attention": 5,
+    "scaled_dot_product_cudnn_attention": 5,
+}
+
+
+@TABLE.of("linear")
+def _linear(call: Call) -> Value:
+    product = call.emit(Op.LINEAR, call.x, call.arg(1, "weight"))
+    return call.affine(product, None, call.arg(2, "bias"))
+
+
+@TABLE.of("matmul linalg_matmul mm bmm mv dot grouped_mm")
+def _matmul(call: Call) -> Value:
+    a, b = call.inputs[:2]
+    bias = call.arg(3, "bias") if call.name == "grouped_mm" else None
+    return call.affine(call.emit(Op.MATMUL, a, b, inner=a.shape[-1]), None, bias)
+
+
+@TABLE.of("addmm baddbmm addmv")
+def _add_matmul(call: Call) -> Value:
+    bias, a, b = call.inputs
+    product = call.emit(Op.MATMUL, a, b, inner=a.shape[-1])
+    scaled = call.scaled(product, call.kwargs.get("alpha", 1))
+    beta = call.kwargs.get("beta", 1)
+    if not beta:  # the first argument is ignored, even if it holds NaN
+        return call.emit(Op.MOVE, scaled)
+    return call.emit(Op.ADD, scaled, call.scaled(bias, beta))
+
+
+@TABLE.of("outer")
+def _outer(call: Call) -> Value:
+    return call.emit(Op.MULTIPLY, *call.inputs)
+
+
+@TABLE.of("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution")
+def _convolution(call: Call) -> Value:
+    weight = call.arg(1, "weight")
+    kernel = weight.shape[2:]
+
+    def per_axis(value: Any) -> tuple[int, ...]:
+        values = (value,) if isinstance(value, int) else tuple(value)
+        return values * len(kernel) if len(values) == 1 else values
+
+    transposed = "transpose" in call.name
+    dilation = per_axis(call.arg(7 if transposed else 5, "dilation", 1))
+    general = call.name == "convolution"
+    padding = call.arg(4, "padding", 0)
+    if padding == "same":
+        padding = [d * (k - 1) // 2 for d, k in zip(dilation, kernel, strict=True)]
+    result = call.emit(
+        Op.CONV,
+        call.x,
+        weight,
+        groups=call.arg(8 if general else 6, "groups", 1),
+        stride=per_axis(call.arg(3, "stride", 1)),
+        padding=per_axis(0 if padding == "valid" else padding),
+        dilation=dilation,
+        transposed=bool(call.arg(6, "transposed")) if general else transposed,
+    )
+    return call.affine(result, None, call.arg(2, "bias"))
+
+
+@TABLE.of("embedding")
+def _embedding(call: Call) -> Value:
+    padding = call.arg(2, "padding_idx", -1)
+    attrs = {"padding_idx": padding} if padding >= 0 else {}
+    return call.emit(Op.EMBEDDING, call.arg(1, "indices"), call.x, **attrs)
+
+
+@TABLE.of("embedding_bag")
+def _embedding_bag(call: Call) -> Value:
+    ids = call.arg(1, "indices")
+    rows = call.emit(Op.EMBEDDING, ids, call.x, shape=(ids.size, call.shape[-1]))
+    kind = ("sum", "mean", "max")[call.arg(4, "mode", 0)]
+    return call.emit(Op.REDUCE, rows, kind=kind, size=max(ids.size // max(call.shape[0], 1), 1))
+
+
+def _normalized(call: Call, kind: str, size: int, eps: float) -> Value:
+    return call.emit(Op.NORM, call.x, kind=kind, size=size, eps=eps)
+
+
+@TABLE.of("layer_norm native_layer_norm")
+def _layer_norm(call: Call) -> Value:
+    size = math.prod(call.arg(1, "normalized_shape"))
+    result = _normalized(call, "layer", size, call.arg(4, "eps", 1e-5))
+    return call.affine(result, call.arg(2, "weight"), call.arg(3, "bias"))
+
+
+@TABLE.of("rms_norm fused_rms_norm")
+def _rms_norm(call: Call) -> Value:
+    size = math.prod(call.arg(1, "normalized_shape"))
+    result = _normalized(call, "rms", size, call.arg(3, "eps", 2.0**-23))
+    return call.affine(result, call.arg(2, "weight"), None)
+
+
+@TABLE.of("group_norm")
+def _group_norm(call: Call) -> Value:
+    size = math.prod(call.shape[1:]) // call.arg(1, "num_groups")
+    result = _normalized(call, "group", size, call.arg(4, "eps", 1e-5))
+    return call.affine(result, call.arg(2, "weight"), call.arg(3, "bias"))
+
+
+@TABLE.of("native_group_norm")
+def _native_group_norm(call: Call) -> Value:
+    size = math.prod(call.shape[1:]) // call.arg(6, "group")
+    result = _normalized(call, "group", size, call.arg(7, "eps"))
+    return call.affine(result, call.arg(1, "weight"), call.arg(2, "bias"))
+
+
+@TABLE.of(
+    """batch_norm native_batch_norm cudnn_batch_norm native_batch_norm_legit
+    native_batch_norm_legit_functional instance_norm"""
+)
+def _batch_norm(call: Call) -> Value:
+    instance = call.name == "instance_norm"
+    eps = call.arg(7, "eps", 1e-5)
+    if call.arg(5, "use_input_stats" if instance else "training", True):
+        size = math.prod(call.shape[2:]) * (1 if instance else call.shape[0])
+        result = _normalized(call, "instance" if instance else "batch", size, eps)
+    else:  # frozen by the model's own code, even in training
+        variance = call.arg(4, "running_var")
+        factor = call.function("rsqrt", call.emit(Op.ADD, variance, eps, shape=variance.shape))
+        centred = call.emit(Op.SUBTRACT, call.x, call.arg(3, "running_mean"))
+        result = call.emit(Op.MULTIPLY, centred, factor)
+    return call.affine(result, call.arg(1, "weight"), call.arg(2, "bias"))
+
+
+@TABLE.of("native_batch_norm_legit_no_training")
+def _exported_batch_norm(call: Call) -> Value:
+    """Only an export in eval mode yields this op; the model trains with batch statistics."""
+    size = call.x.size // call.shape[1]
+    result = _normalized(call, "batch", size, call.arg(6, "eps"))
+    return call.affine(result, call.arg(1, "weight"), call.arg(2, "bias"))
+
+
+@TABLE.of("weight_norm weight_norm_interface")
+def _weight_norm(call: Call) -> Value:
+    direction, length = call.inputs
+    size = direction.size // length.size
+    norm = call.emit(Op.REDUCE, direction, shape=length.shape, kind="l2", size=size)
+    return call.emit(Op.MULTIPLY, call.emit(Op.DIVIDE, direction, norm), length)
+
+
+@TABLE.of(
+    " ".join(
+        f"{adaptive}{kind}_pool{axes}d{indices}"
+        for adaptive in ("", "adaptive_")
+        for kind, indices in (("avg", ""), ("max", ""), ("max", "_with_indices"))
+        for axes in (1, 2, 3)
+    )
+)
+def _pool(call: Call) -> Value:
+    if call.name.startswith("adaptive"):
+        size = max(round(call.x.size / max(call.outputs[0].size, 1)), 1)
+    else:
+        kernel = call.arg(1, "kernel_size")
+        kernel = (kernel,) if isinstance(kernel, int) else kernel
+        axes = int(call.name.partition("_pool")[2][0])
+        size = math.prod(kernel) if len(kernel) > 1 else kernel[0] ** axes
+    return call.emit(Op.POOL, call.x, kind="max" if "max" in call.name else "mean", size=size)
+
+
+@TABLE.of(" ".join(ATTENTIONS))
+def _attention(call: Call) -> Value:
+    query, key, value = call.arg(0, "query"), call.arg(1, "key"), call.arg(2, "value")
+    attrs: dict[str, Any] = {"head_size": query.shape[-1], "tokens": key.shape[-2]}
+    if call.kwargs.get("scale") is not None:
+        attrs["scale"] = call.kwargs["scale"]
+    attrs["causal"] = bool(call.arg(ATTENTIONS[call.name] + 1, "is_causal"))
+    return call.emit(Op.ATTENTION, query, key, value, **attrs)
+
+
+def _recurrent(call: Call, x: Value, weights: list[Value]) -> Value:
+    cell = call.name.removeprefix("rnn_").removesuffix("_cell")
+    shape = (*x.shape[:-1], weights[0].shape[0] // len(GATES[cell]))
+    return call.emit(Op.RECURRENT, x, *weights, shape=shape, cell=cell, gates=GATES[cell])
+
+
+@TABLE.of("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
+def _recurrent_cell(call: Call) -> Value:
+    names = ("w_ih", "w_hh", "b_ih", "b_hh")
+    weights = [call.arg(position, name) for position, name in enumerate(names, 2)]
+    return _recurrent(call, call.x, [weight for weight in weights if weight is not None])
+
+
+@TABLE.of(RECURRENT_STACKS)
+def _recurrent_stack(call: Call) -> Value:
+    packed = isinstance(call.args[1], Value) and not call.args[1].floating
+    weights, biased, layers, dropout, train, both = call.args[2 + packed : 8 + packed]
+    count = len(weights) // (layers * (1 + both))
+    plain = 4 if biased else 2
+    x = call.x
+    for layer in range(layers):
+        if layer and dropout and train:
+            x = call.emit(Op.DROPOUT, x, shape=x.shape, p=dropout)
+        results = []
+        for direction in range(1 + both):
+            first = (layer * (1 + both) + direction) * count
+            result = _recurrent(call, x, weights[first : first + plain])
+            if count > plain:
+                projection = weights[first + plain]
+                shape = (*x.shape[:-1], projection.shape[0])
+                result = call.emit(Op.LINEAR, result, projection, shape=shape)
+            results.append(result)
+        x = call.emit(Op.CONCAT, *results) if both else results[0]
+    return x
+
+
+@TABLE.of("mkldnn_rnn_layer")
+def _fused_lstm(call: Call) -> Value:
+    weights = call.args[1 : 5 if call.args[12] else 3]
+    return call.emit(Op.RECURRENT, call.x, *weights, cell="lstm", gates=GATES["lstm"])

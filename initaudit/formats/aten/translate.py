@@ -1,0 +1,111 @@
+"""Add one ATen op to a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+from initaudit.formats.aten import arithmetic, einsum, layers, moves
+from initaudit.formats.aten.builder import Builder, Call, Value
+from initaudit.model.graph import Op
+
+TRANSLATIONS = arithmetic.TABLE | moves.TABLE | layers.TABLE | einsum.TABLE
+
+#: Ops that read no tensor's values, with what their result holds.
+FILLS: dict[str, dict[str, float]] = {
+    name: attrs
+    for names, attrs in (
+        ("zero zeros zeros_like new_zeros", {"value": 0.0}),
+        ("ones ones_like new_ones", {"value": 1.0}),
+        ("randn randn_like", {"mean": 0.0, "std": 1.0}),
+        ("rand rand_like", {"mean": 0.5, "std": 12**-0.5}),
+        ("empty empty_like new_empty new_tensor uniform exponential randint_like", {}),
+    )
+    for name in names.split()
+}
+#: Likewise, with the position of the number that fills the result.
+NUMBER_FILLS = {"full": 1, "full_like": 1, "fill": 1, "new_full": 2, "scalar_tensor": 0}
+IN_PLACE_OPERATORS = "iadd isub imul idiv itruediv ipow iand ior ixor imod ifloordiv"
+
+
+@cache
+def canonical(name: str) -> tuple[str, bool]:
+    """An op's key in the tables, and whether it writes to its first argument."""
+    bare = name.strip("_")
+    if not name.startswith("__"):
+        return bare, name.endswith("_")
+    if bare in IN_PLACE_OPERATORS.split():
+        return bare[1:], True
+    return bare, bare == "setitem"
+
+
+def _fill(call: Call) -> Mapping[str, float] | None:
+    if call.name in NUMBER_FILLS:
+        number = call.arg(NUMBER_FILLS[call.name], "fill_value", call.kwargs.get("value"))
+        return None if isinstance(number, Value) else {"value": float(number.real)}
+    return FILLS.get(call.name)
+
+
+def _mask(call: Call) -> tuple[float, float] | None:
+    """The keep rate and factor of a random mask, followed through its rescaling."""
+    operand = call.arg(1, "p", call.kwargs.get("other"))
+    if call.name == "bernoulli" and isinstance(operand, float | int):
+        return operand, 1.0
+    if len(call.inputs) != 1 or call.x.mask is None:
+        return None
+    keep, factor = call.x.mask
+    if call.name in ("div", "truediv") and operand:
+        return keep, factor / operand
+    return call.x.mask if call.name in ("to", "type_as", "expand", "view") else None
+
+
+def _expand(call: Call) -> list[Value]:
+    translation = TRANSLATIONS.get(call.name)
+    try:
+        results = translation(call) if translation else None
+    except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError):
+        results = None  # an overload that the table does not know
+    if results is None:
+        data = [value for value in call.inputs if value.floating or value.varies]
+        results = call.emit(Op.OPAQUE, *data, name=call.name)
+    if isinstance(results, list):
+        return results
+    others = call.outputs[1:]
+    if translation and call.name.removesuffix("_cell") not in layers.RECURRENT_STACKS.split():
+        others = ()  # indices and saved statistics
+    return [results, *(call.emit(Op.MOVE, results, shape=other.shape) for other in others)]
+
+
+def translate(
+    builder: Builder,
+    name: str,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    outputs: Sequence[Value],
+) -> None:
+    """Give ``outputs`` their nodes. ``name`` is canonical; tensors are passed as ``Value``."""
+    call = Call(builder, name, args, kwargs, outputs)
+    outputs[0].mask = _mask(call)
+    fill = _fill(call)
+    if fill is not None and not outputs[0].describe:
+        outputs[0].describe = lambda attrs: attrs.update(fill)
+    if fill is not None or outputs[0].mask:
+        return
+    for value in call.inputs:
+        builder.refresh(value)
+    varies = any(value.varies for value in call.inputs)
+    learned = any(value.learned for value in call.inputs)
+    reads_floats = any(value.floating for value in call.inputs)
+    if not (varies or learned) and (builder.knows_values or not reads_floats):
+        return
+    for output in outputs:
+        output.varies, output.learned = varies, learned
+        if not output.floating:
+            output.sources = frozenset().union(
+                *(v.sources or {builder.node(v)} for v in call.inputs if not v.constant)
+            )
+    if any(output.floating for output in outputs):
+        for output, result in zip(outputs, _expand(call), strict=False):
+            if output.floating:
+                output.node = result.node

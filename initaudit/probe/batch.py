@@ -1,0 +1,153 @@
+"""The arguments that a module is run on: the user's own, or dummies that fit its first layer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import fields, is_dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from initaudit.probe.inputs import INTEGERS, InputSpec
+from initaudit.probe.tensors import type_name
+
+#: Rows of a dummy batch: images and sequences bring many positions each, plain vectors do not.
+ROWS, VECTOR_ROWS, TRACE_ROWS = 8, 64, 2
+TOKENS = 16
+#: Sides to try where a convolutional model does not state one, by its number of spatial axes.
+SIDES = {1: (1024, 16000), 2: (64, 32, 28, 224), 3: (16, 32)}
+
+
+def find_tensors(structure: Any) -> list[torch.Tensor]:
+    """The tensors in nested lists, mappings, dataclasses and distributions, in order."""
+    found, pending = [], [structure]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, torch.Tensor):
+            found.append(item)
+        elif isinstance(item, (Mapping, list, tuple)):
+            pending += reversed(list(item.values() if isinstance(item, Mapping) else item))
+        elif is_dataclass(item):
+            pending += [getattr(item, field.name, None) for field in reversed(fields(item))]
+        elif item is structure or isinstance(item, torch.distributions.Distribution):
+            pending.append(getattr(item, "__dict__", ()))
+    return found
+
+
+def _mapped(function: Callable[[Any], Any], item: Any) -> Any:
+    if isinstance(item, (torch.Tensor, np.ndarray, InputSpec)):
+        return function(item)
+    if isinstance(item, nn.utils.rnn.PackedSequence):  # its batch sizes must stay on the CPU
+        return item._replace(data=function(item.data))
+    if isinstance(item, Mapping):
+        return {key: _mapped(function, value) for key, value in item.items()}
+    if isinstance(item, (list, tuple)):
+        return getattr(item, "_make", type(item))([_mapped(function, value) for value in item])
+    return item
+
+
+class Batch(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    axis: int = 0
+
+    def tensors(self) -> list[torch.Tensor]:
+        return find_tensors([self.args, self.kwargs])
+
+    @property
+    def size(self) -> int:
+        return next((x.shape[self.axis] for x in self.tensors() if x.ndim > self.axis), 1)
+
+    def map(self, function: Callable[[Any], Any]) -> Batch:
+        return Batch(_mapped(function, self.args), _mapped(function, self.kwargs), self.axis)
+
+    def halved(self) -> Batch:
+        size, axis = self.size, self.axis
+        return self.map(
+            lambda x: x.narrow(axis, 0, size // 2) if x.shape[axis : axis + 1] == (size,) else x
+        )
+
+    def __str__(self) -> str:
+        named = [(None, x) for x in find_tensors(self.args)]
+        named += [(name, x) for name, value in self.kwargs.items() for x in find_tensors(value)]
+        return ", ".join(str(InputSpec(tuple(x.shape), type_name(x), name)) for name, x in named)
+
+
+def _first_layer(module: nn.Module) -> nn.Module | None:
+    kinds = (nn.Linear, nn.modules.conv._ConvNd, nn.Embedding, nn.RNNBase, nn.MultiheadAttention)
+    return next((layer for layer in module.modules() if isinstance(layer, kinds)), None)
+
+
+def _is_time_first(layer: nn.Module | None) -> bool:
+    return getattr(layer, "batch_first", True) is False
+
+
+def vocabulary_of(module: nn.Module) -> int:
+    """The rows of the first embedding table, which is taken to be the one that reads the ids."""
+    tables = (m for m in module.modules() if isinstance(m, (nn.Embedding, nn.EmbeddingBag)))
+    return next((table.num_embeddings for table in tables), 256)
+
+
+def prepare(module: nn.Module, example: Any, vocabulary: int | None = None) -> Batch:
+    """``example_inputs`` as arguments, with a dummy tensor in place of each ``InputSpec``."""
+    first = _first_layer(module)
+    floats = (p.dtype for p in module.parameters() if p.is_floating_point() and p.itemsize > 1)
+    usual = next(floats, torch.float32)
+    seeds = iter(range(1 << 30))
+
+    def as_tensor(item: Any) -> Any:
+        if not isinstance(item, InputSpec):
+            return item if isinstance(item, torch.Tensor) else torch.tensor(item)
+        reads_ids = isinstance(first, nn.Embedding) and len(item.shape) <= 2
+        if item.dtype is None and (reads_ids or (item.name or "").endswith("_ids")):
+            item = item._replace(dtype="int64")
+        values = torch.tensor(item.sample(vocabulary or vocabulary_of(module), next(seeds)))
+        if item.dtype in INTEGERS:
+            return values
+        return values.to(getattr(torch, item.dtype) if item.dtype else usual)
+
+    if isinstance(example, Mapping):
+        batch = Batch((), dict(example))
+    else:
+        items = example if type(example) in (tuple, list) else (example,)
+        named = {x.name: x for x in items if isinstance(x, InputSpec) and x.name}
+        batch = Batch(tuple(x for x in items if not (isinstance(x, InputSpec) and x.name)), named)
+    batch = batch.map(as_tensor)
+    sequences = any(x.ndim == 3 for x in batch.tensors()[:1])
+    return batch._replace(axis=int(sequences and _is_time_first(first)))
+
+
+def _stated_sides(module: nn.Module, axes: int) -> Iterator[tuple[int, ...]]:
+    owners = [getattr(module, "config", None), *module.modules()]
+    stated = [getattr(owner, name, None) for owner in owners for name in ("img_size", "image_size")]
+    for side in stated:
+        if isinstance(side, int):
+            yield (side,) * axes
+        elif isinstance(side, (tuple, list)) and len(side) == axes:
+            yield tuple(side)
+
+
+def guess_inputs(module: nn.Module, *, probe: bool) -> list[tuple[InputSpec, ...]]:
+    """Inputs that the first layer would take, the likeliest first."""
+    layer = _first_layer(module)
+    rows = ROWS if probe else TRACE_ROWS
+    if isinstance(layer, nn.Embedding):
+        ids = InputSpec((rows, TOKENS), "int64")
+        if getattr(getattr(module, "config", None), "is_encoder_decoder", False):
+            return [(ids, ids._replace(name="decoder_input_ids"))]
+        return [(ids,), (ids._replace(shape=(rows,)),)]
+    if isinstance(layer, nn.Linear):
+        shapes = [(VECTOR_ROWS, layer.in_features), (rows, TOKENS, layer.in_features)]
+    elif isinstance(layer, (nn.RNNBase, nn.MultiheadAttention)):
+        width = layer.input_size if isinstance(layer, nn.RNNBase) else layer.embed_dim
+        shapes = [(TOKENS, rows, width) if _is_time_first(layer) else (rows, TOKENS, width)]
+    elif isinstance(layer, nn.modules.conv._ConvNd):
+        axes = len(layer.kernel_size)
+        usual = [(side,) * axes for side in ((1, 4) if layer.transposed else SIDES[axes])]
+        sides = dict.fromkeys([*_stated_sides(module, axes), *usual])
+        shapes = [(rows, layer.in_channels, *side) for side in sides]
+    else:
+        return []
+    return [(InputSpec(shape),) for shape in shapes]

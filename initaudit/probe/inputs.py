@@ -1,0 +1,71 @@
+"""Example inputs that are given by shape alone, as on the command line."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from initaudit.errors import UsageError
+from initaudit.model.dtypes import Array
+
+FLOATS = ("float32", "float16", "bfloat16", "float64")
+INTEGERS = ("int64", "int32", "int16", "int8", "uint8", "bool")
+ALIASES = {"float": "float32", "half": "float16", "double": "float64", "long": "int64"}
+SPEC = r"(?:(?P<name>[^=]+)=)?(?P<shape>\d{1,12}(?:[x,]\d{1,12})*)(?::(?P<dtype>\w+))?"
+
+
+class InputSpec(NamedTuple):
+    """One input. Without a name it is positional; without a type it takes the model's."""
+
+    shape: tuple[int, ...]
+    dtype: str | None = None
+    name: str | None = None
+
+    def __str__(self) -> str:
+        name = f"{self.name}=" if self.name else ""
+        return name + "x".join(map(str, self.shape)) + (f":{self.dtype}" if self.dtype else "")
+
+    def sample(self, vocabulary: int, seed: int = 0) -> Array:
+        """Standard normal float32 values, or integers that suit the input's name."""
+        random = np.random.default_rng(seed)
+        name = self.name or ""
+        if name.endswith("padding_mask") or "token_type" in name:
+            values = np.zeros(self.shape, np.float32)
+        elif "mask" in name:
+            values = np.ones(self.shape, np.float32)
+        elif self.dtype not in INTEGERS:
+            values = random.standard_normal(self.shape, np.float32)
+        elif "position" in name and self.shape:
+            values = np.broadcast_to(np.arange(self.shape[-1]), self.shape)
+        else:
+            limit = 2 if self.dtype == "bool" else int(np.iinfo(self.dtype).max) + 1
+            values = random.integers(min(vocabulary, limit), size=self.shape)
+        return values.astype(self.dtype) if self.dtype in INTEGERS else values
+
+
+def _parse(text: str) -> InputSpec:
+    match = re.fullmatch(SPEC, "".join(text.split()).replace("\N{MULTIPLICATION SIGN}", "x"), re.I)
+    if not match:
+        raise UsageError(
+            f"--input {text!r} is not [NAME=]SHAPE[:TYPE], as in 8x3x224x224 or "
+            "input_ids=8x128:int64"
+        )
+    shape = tuple(map(int, re.findall(r"\d+", match["shape"])))
+    dtype = match["dtype"] and ALIASES.get(match["dtype"].lower(), match["dtype"].lower())
+    if dtype not in (None, *FLOATS, *INTEGERS):
+        raise UsageError(f"--input {text!r}: the type is not one of {', '.join(FLOATS + INTEGERS)}")
+    if 0 in shape:
+        raise UsageError(f"--input {text!r} holds no values")
+    return InputSpec(shape, dtype, match["name"])
+
+
+def parse_inputs(specs: Iterable[str]) -> tuple[InputSpec, ...] | None:
+    """``--input`` values as ``example_inputs``; None if there are none."""
+    parsed = tuple(map(_parse, specs))
+    names = [spec.name for spec in parsed if spec.name]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise UsageError(f"--input names {twice[0]!r} twice")
+    return parsed or None

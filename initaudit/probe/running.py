@@ -1,0 +1,101 @@
+"""One traced run of a module, inside a sandbox."""
+
+from __future__ import annotations
+
+import traceback
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import nn
+
+from initaudit.errors import InitauditError, ModelCodeError
+from initaudit.model.graph import Graph
+from initaudit.model.tensor import Tensor
+from initaudit.probe.batch import Batch, find_tensors
+from initaudit.probe.sandbox import Placement, Sandbox
+from initaudit.probe.tracer import Tracer
+
+T = TypeVar("T", bound=Tracer)
+
+
+class Subject(NamedTuple):
+    """A module to run."""
+
+    module: nn.Module
+    #: What errors call it.
+    name: str
+    #: The module's tensors that the graph may name, by their keys.
+    weights: Mapping[str, torch.Tensor]
+    #: Values to run in place of some of those.
+    replacements: Mapping[str, Tensor]
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """CUDA has a class for it; MPS and the CPU allocator only have a message."""
+    said = isinstance(error, RuntimeError) and any(
+        words in str(error) for words in ("out of memory", "can't allocate memory")
+    )
+    return said or isinstance(error, (torch.OutOfMemoryError, MemoryError))
+
+
+def blame(error: BaseException, doing: str) -> ModelCodeError:
+    """An error from the user's code, with the last line of theirs that it passed."""
+    libraries = (Path(torch.__file__).parent, Path(__file__).parent)
+    places = [
+        f" ({frame.filename}, line {frame.lineno})"
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith("<")
+        and not any(map(Path(frame.filename).is_relative_to, libraries))
+    ]
+    message = " ".join(str(error).split())[-600:]
+    return ModelCodeError(f"{doing} raised {type(error).__name__}: {message}{''.join(places[-1:])}")
+
+
+@contextmanager
+def as_theirs(subject: Subject, batch: Batch) -> Iterator[None]:
+    try:
+        yield
+    except InitauditError:
+        raise
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise MemoryError(f"out of memory on input {batch}") from None
+        raise blame(error, f"{subject.name}, run on input {batch},") from error
+
+
+@contextmanager
+def traced_run(
+    subject: Subject, batch: Batch, placement: Placement, make_tracer: Callable[[Sandbox], T]
+) -> Iterator[tuple[T, list[torch.Tensor]]]:
+    """Run the module in training mode; yields its float outputs while the sandbox is open."""
+    module = subject.module
+    replacements = {id(subject.weights[key]): new for key, new in subject.replacements.items()}
+    sandbox = Sandbox(module, placement, replacements)
+    with warnings.catch_warnings(action="ignore"), as_theirs(subject, batch), sandbox:
+        sandbox.open()
+        tracer = make_tracer(sandbox)
+        names = defaultdict(list)
+        for key, tensor in subject.weights.items():
+            names[id(tensor)].append(key)
+        for tensor in subject.weights.values():
+            for held in (tensor, sandbox.stand_ins.get(id(tensor), tensor)):
+                tracer.add_weight(held, names[id(tensor)])
+        home = placement.device or next((p.device for p in module.parameters()), None)
+        inputs = batch.map(lambda x: placement._replace(device=home).move(x, copy=True))
+        for tensor in inputs.tensors():
+            tracer.add_input(tensor)
+        with tracer.tracing(module):
+            module.train()
+            returned = module(*inputs.args, **inputs.kwargs)
+        tensors = find_tensors(returned)
+        yield tracer, [x for x in tensors if x.is_floating_point()] or tensors
+
+
+def trace(subject: Subject, batch: Batch) -> Graph:
+    with traced_run(subject, batch, Placement(), Tracer) as (tracer, outputs):
+        return tracer.finish(outputs)

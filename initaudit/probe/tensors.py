@@ -1,0 +1,116 @@
+"""Torch tensors as the lazy tensors that the analysis reads: views, on whatever device."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from initaudit.model.dtypes import DTYPES, Array
+from initaudit.model.tensor import Tensor
+
+#: Large enough to keep a GPU busy, small beside its memory: 64 MiB of float32.
+DEVICE_CHUNK = 1 << 24
+
+
+def type_name(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def to_numpy(tensor: Any) -> Array:
+    array: Array = tensor.cpu().numpy()
+    return array
+
+
+def stream_into(target: torch.Tensor, source: Tensor, start: int = 0) -> None:
+    """Fill a contiguous tensor with the source's values from ``start`` on."""
+    flat, done = target.view(-1), 0
+    for chunk in source.chunks(start, start + len(flat), source.chunk_size):
+        values = chunk if isinstance(chunk, torch.Tensor) else torch.tensor(chunk)
+        flat[done : done + len(chunk)].copy_(values)
+        done += len(chunk)
+
+
+def materialize(source: Tensor) -> torch.Tensor:
+    """A lazy tensor's values, on the CPU and in its own type."""
+    values = torch.empty(source.shape, dtype=getattr(torch, source.dtype.name), device="cpu")
+    stream_into(values, source)
+    return values
+
+
+class LiveTensor(Tensor):
+    """A tensor in this process's memory. Its chunks are NumPy arrays that share that memory."""
+
+    def __init__(self, tensor: torch.Tensor, trainable: bool | None = None) -> None:
+        self.values = tensor.detach()
+        shape = tuple(tensor.shape)
+        place = (tensor.device, tensor.data_ptr(), shape, tensor.stride(), tensor.dtype)
+        super().__init__(
+            shape, DTYPES[type_name(tensor)], place if tensor.numel() else None, trainable
+        )
+
+    def _chunk(self, values: torch.Tensor) -> Any:
+        return values.numpy(force=True)
+
+    def chunks(self, start: int, stop: int, size: int) -> Iterator[Array]:
+        kind = torch.float64 if self.dtype.itemsize == 8 else torch.float32
+        rows = self.values.view(-1) if self.values.is_contiguous() else self.values
+        width = math.prod(rows.shape[1:])
+        block, offset = rows[:0], 0
+        for first in range(start, stop, size):
+            last = min(first + size, stop)
+            if last > offset + len(block):  # strided values are copied, a few whole rows at a time
+                offset = first - first % width
+                block = rows[first // width : -(-last // width)].reshape(-1)
+            yield self._chunk(block[first - offset : last - offset].to(kind))
+
+    def unexpanded(self) -> Tensor:
+        strides = self.values.stride()
+        if not self.size or all(strides):
+            return self
+        return type(self)(self.values[tuple(slice(None if step else 1) for step in strides)])
+
+    def overwrite(self, source: Tensor) -> None:
+        """Take the source's values, which may be computed from these."""
+        contiguous = self.values.contiguous()
+        with torch.inference_mode(self.values.is_inference()):
+            stream_into(contiguous, source)
+            if contiguous is not self.values:
+                self.values.copy_(contiguous)
+
+
+class DeviceTensor(LiveTensor):
+    """A tensor on an accelerator. Its chunks stay there, and so does the arithmetic on them."""
+
+    chunk_size = DEVICE_CHUNK
+
+    def _chunk(self, values: torch.Tensor) -> Any:
+        return values
+
+    def to_device(self, array: Array) -> Any:
+        return torch.tensor(array, device=self.values.device)
+
+    def to_host(self, array: Array) -> Array:
+        return to_numpy(array)
+
+
+def view(tensor: torch.Tensor, trainable: bool | None = None) -> LiveTensor:
+    return (LiveTensor if tensor.is_cpu else DeviceTensor)(tensor, trainable)
+
+
+def why_unreadable(tensor: torch.Tensor) -> str | None:
+    """Why a weight cannot be judged, or None if it can."""
+    if torch.nn.parameter.is_lazy(tensor):
+        return "lazy: it has no values until the model first runs"
+    if tensor.is_meta:
+        return "on the meta device: it has no values"
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return "sparse"
+    if tensor.is_complex():
+        return "complex"
+    wrapped = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if tensor.is_quantized or wrapped or type_name(tensor) not in DTYPES:
+        return "quantized"
+    return None

@@ -1,0 +1,253 @@
+"""Record the ops that a module really runs, as a graph."""
+
+from __future__ import annotations
+
+import types
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from initaudit.formats.aten.builder import Builder, Value, summarize
+from initaudit.formats.aten.translate import canonical, translate
+from initaudit.model.graph import Graph
+from initaudit.probe.measuring import SAMPLE, thinning
+from initaudit.probe.sandbox import Sandbox
+from initaudit.probe.tensors import to_numpy
+
+OVERRIDE_CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+#: Tensor properties that hold the tensor's values. The rest (shape, grad, ...) are no ops.
+PROPERTIES = ("T", "mT", "data", "real", "imag")
+#: These return a tensor, or look as if they wrote to one, and leave its values alone.
+BOOKKEEPING = ("requires_grad", "share_memory", "pin_memory")
+UPDATES_STATISTICS = ("batch_norm", "instance_norm")
+
+
+class Invocation(NamedTuple):
+    """One call into torch, under its ATen name."""
+
+    function: Callable[..., Any]
+    name: str
+    in_place: bool
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+
+    def run(self) -> Any:
+        return self.function(*self.args, **self.kwargs)
+
+    def tensors(self) -> list[torch.Tensor]:
+        return tensors_in([*self.args, *self.kwargs.values()])
+
+
+def tensors_in(items: Sequence[Any]) -> list[torch.Tensor]:
+    return [
+        item
+        for group in items
+        for item in (group if isinstance(group, (list, tuple)) else (group,))
+        if isinstance(item, torch.Tensor)
+    ]
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether the tensor has plain values to look at."""
+    special = tensor.is_nested or tensor.is_meta or tensor.is_quantized or tensor.is_complex()
+    return tensor.layout == torch.strided and not special and tensor.numel() > 0
+
+
+@cache
+def _opened(function: types.FunctionType) -> Callable[..., Any] | None:
+    """A copy of one of torch's Python functions that runs its body under a tracer.
+
+    The original hands itself to the tracer instead. Through the copy only ATen ops arrive, as in
+    an exported program, and the layers inside multi-head attention can be measured.
+    """
+    if not any(check in function.__globals__ for check in OVERRIDE_CHECKS):
+        return None
+    scope = function.__globals__ | dict.fromkeys(OVERRIDE_CHECKS, lambda *_: False)
+    copy = types.FunctionType(
+        function.__code__, scope, function.__name__, function.__defaults__, function.__closure__
+    )
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+class _ScriptedOps(TorchDispatchMode):
+    """Scripted code bypasses Python, so its ops are caught further down."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._tracer = tracer
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._tracer.intercept(func, args, kwargs or {})
+
+
+class Tracer(TorchFunctionMode):
+    """Builds the graph of whatever runs inside ``tracing``. It keeps no tensor alive."""
+
+    def __init__(self, sandbox: Sandbox) -> None:
+        super().__init__()
+        self.builder = Builder(knows_values=True)
+        self.scripted = False
+        self._sandbox = sandbox
+        self._values: dict[int, tuple[weakref.ref[torch.Tensor], Value]] = {}
+        self._samples: list[tuple[torch.Tensor, Callable[[dict[str, float]], None]]] = []
+        self._paths: list[str] = []
+        self._opening: list[Any] = []
+        self._busy = False
+
+    def value(self, tensor: torch.Tensor) -> Value:
+        known = self._values.get(id(tensor))
+        if known and known[0]() is tensor:
+            return known[1]
+        value = self._new_value(tensor)
+        self._values[id(tensor)] = (weakref.ref(tensor), value)
+        return value
+
+    def _new_value(self, tensor: torch.Tensor) -> Value:
+        shape = () if tensor.is_nested else tuple(tensor.shape)
+        value = Value(
+            shape, tensor.is_floating_point() or tensor.is_complex() or tensor.is_quantized
+        )
+        value.describe = partial(self._describe, weakref.ref(tensor))
+        return value
+
+    def _describe(self, reference: weakref.ref[torch.Tensor], attrs: dict[str, Any]) -> None:
+        self._sample(reference(), attrs.update)
+
+    def _sample(self, tensor: torch.Tensor | None, use: Callable[[dict[str, float]], None]) -> None:
+        """Summarize a tensor once the run is over, so that a GPU is not waited for now."""
+        if tensor is not None and is_dense(tensor):
+            flat = tensor.detach().reshape(-1)
+            self._samples.append(
+                (flat[thinning(len(flat), SAMPLE)].to(torch.float32, copy=True), use)
+            )
+
+    def add_input(self, tensor: torch.Tensor) -> None:
+        value = self.value(tensor)
+        self.builder.add_input(value)
+        attrs = self.builder.graph.nodes[-1].attrs
+        # An input of one repeated value stands for a shape, not for the data.
+        self._sample(tensor, lambda found: attrs.update({} if "value" in found else found))
+
+    def add_weight(self, tensor: torch.Tensor, names: Sequence[str]) -> None:
+        value = self.value(tensor)
+        value.names, value.learned = names, True
+
+    @contextmanager
+    def tracing(self, root: nn.Module) -> Iterator[None]:
+        """Record ops, each with the path of its module. The sandbox removes the hooks."""
+        for path, module in root.named_modules():
+            if isinstance(module, torch.jit.ScriptModule):
+                self.scripted = True
+            else:
+                module.register_forward_pre_hook(partial(self._enter, path), prepend=True)
+                module.register_forward_hook(self._leave, always_call=True)
+        with ExitStack() as stack:
+            if self.scripted:
+                stack.enter_context(torch.jit.optimized_execution(False))
+                stack.enter_context(_ScriptedOps(self))
+            stack.enter_context(self)
+            yield
+
+    def _enter(self, path: str, *_: Any) -> None:
+        self._paths.append(self.builder.module)
+        self.builder.module = path
+
+    def _leave(self, *_: Any) -> None:
+        self.builder.module = self._paths.pop() if self._paths else ""
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        opened = _opened(func) if type(func) is types.FunctionType else None
+        if self._busy or opened is None or func in self._opening:
+            return self.intercept(func, args, kwargs)
+        self._opening.append(func)
+        try:
+            with self:
+                return opened(*args, **kwargs)
+        finally:
+            self._opening.pop()
+
+    def intercept(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        name = getattr(func, "__name__", "").partition(".")[0]
+        if name == "__get__":
+            name = getattr(func.__self__, "__name__", "")
+            name = name if name in PROPERTIES else ""
+        if self._busy or not name or name.strip("_") in BOOKKEEPING:
+            return func(*args, **kwargs)
+        self._busy = True
+        try:
+            return self.record(Invocation(func, *canonical(name), args, kwargs))
+        finally:
+            self._busy = False
+
+    def execute(self, call: Invocation) -> Any:
+        """Run one op. A probe watches from here."""
+        return call.run()
+
+    def recorded(self, call: Invocation, outputs: list[torch.Tensor], first_node: int) -> None:
+        """Called once an op has its nodes, which start at ``first_node``."""
+
+    def record(self, call: Invocation) -> Any:
+        targets = tensors_in([call.kwargs.get("out")])
+        if call.in_place:
+            targets = tensors_in(call.args[:1] or [next(iter(call.kwargs.values()))])
+            self._keep_constant(targets, call)
+        for tensor in call.tensors() if call.name in UPDATES_STATISTICS else targets:
+            self._sandbox.before_write(tensor)
+        result = self.execute(call)
+        outputs = targets or tensors_in([result])
+        if not outputs or (not targets and any(result is tensor for tensor in call.tensors())):
+            return result
+        first_node = len(self.builder.graph.nodes)
+        args = [
+            self._symbolic(arg, i == 1 and call.name == "getitem")
+            for i, arg in enumerate(call.args)
+        ]
+        kwargs = {key: self._symbolic(arg) for key, arg in call.kwargs.items()}
+        results = [self._new_value(output) for output in outputs]
+        translate(self.builder, call.name, args, kwargs, results)
+        for output, value in zip(outputs, results, strict=True):
+            if targets:
+                self.builder.overwrite(self.value(output), value)
+                continue
+            self._values[id(output)] = (weakref.ref(output), value)
+            if output._base is not None:
+                value.view_of(self.value(output._base))
+        self.recorded(call, outputs, first_node)
+        return result
+
+    def _keep_constant(self, targets: list[torch.Tensor], call: Invocation) -> None:
+        """Give a constant its node before an op mixes anything else into it."""
+        if not all(self.value(tensor).constant for tensor in call.tensors()):
+            for target in targets:
+                value = self.value(target)
+                owner = value.base or value
+                if owner.constant and owner.floating:
+                    self.builder.node(owner)
+                    self.builder.node(value)
+
+    def _symbolic(self, argument: Any, indexing: bool = False) -> Any:
+        if isinstance(argument, torch.Tensor):
+            one_place = indexing and not argument.ndim and argument.dtype == torch.int64
+            return int(argument) if one_place else self.value(argument)
+        if isinstance(argument, (list, tuple)):
+            items = [self._symbolic(item, indexing) for item in argument]
+            return tuple(items) if isinstance(argument, tuple) else items
+        return argument
+
+    def finish(self, outputs: Sequence[torch.Tensor]) -> Graph:
+        graph = self.builder.graph
+        for tensor in outputs:
+            self.builder.refresh(self.value(tensor))
+            graph.outputs.append(self.builder.node(self.value(tensor)))
+        for sample, use in self._samples:
+            use(summarize(to_numpy(sample)))
+        return graph
