@@ -1,0 +1,126 @@
+"""onnxruntime's fused ops (the ``com.microsoft`` domain), taken apart again."""
+
+from __future__ import annotations
+
+from functools import partial
+from itertools import accumulate
+
+from initaudit.formats.onnx import ops
+from initaudit.formats.onnx.ops import Rule
+from initaudit.formats.onnx.step import Step
+from initaudit.formats.onnx.values import Shape, known_size
+from initaudit.model.graph import Op
+
+
+def _activated(step: Step, node: int, params: list[float]) -> int:
+    op_type = str(step.attrs.get("activation", ""))
+    if op_type == "Clip":
+        return ops.clamp(step, node, *params)
+    if op_type not in ops.FUNCTIONS:
+        return step.emit(Op.OPAQUE, node, name=op_type) if op_type else node
+    name, defaults = ops.FUNCTIONS[op_type]
+    given = (*params, *list(defaults.values())[len(params) :])[: len(defaults)]
+    return step.emit(Op.FUNCTION, node, name=name, params=given or None)
+
+
+def _fused_conv(step: Step) -> int:
+    node = ops.conv(step)
+    if step.has(3):
+        node = step.emit(Op.ADD, node, step.data(3))
+    return _activated(step, node, [float(p) for p in step.attrs.get("activation_params", ())])
+
+
+def _fused_gemm(step: Step) -> int:
+    names = [name for name in ("activation_alpha", "activation_beta") if name in step.attrs]
+    return _activated(step, ops.matmul(step), [step.number(name, 0) for name in names])
+
+
+def _gelu(step: Step) -> int:
+    node = ops.matmul(step) if step.op_type == "GemmFastGelu" else step.biased(step.data(0), 1)
+    return step.emit(Op.FUNCTION, node, name="gelu")
+
+
+def _skip_norm(kind: str, step: Step) -> list[int]:
+    """(input, skip, gain, [shift,] bias). The last output is the sum before the norm."""
+    shift, bias = (3, 4) if kind == "layer" else (len(step.inputs), 3)
+    total = step.emit(Op.ADD, step.biased(step.data(0), bias), step.data(1))
+    node = step.affine(ops.norm(step, total, kind, step.length(2, 0)), 2, shift)
+    return [node, node, node, total]
+
+
+def _embed_and_norm(step: Step) -> list[int]:
+    """(ids, segment ids, word table, position table, segment table, gain, shift, ...)."""
+    total = step.emit(Op.EMBEDDING, step.data(0), step.data(2, "weight"))
+    positions = step.data(8) if step.has(8) else step.side(Op.CONSTANT)
+    total = step.emit(Op.ADD, total, step.emit(Op.EMBEDDING, positions, step.data(3, "weight")))
+    if step.has(1) and step.has(4):
+        segments = step.emit(Op.EMBEDDING, step.data(1), step.data(4, "weight"))
+        total = step.emit(Op.ADD, total, segments)
+    node = step.affine(ops.norm(step, total, "layer", step.length(5, 0)), 5, 6)
+    return [node, step.side(Op.INDEX, step.data(0)), total]
+
+
+def _embedded_shape(step: Step) -> Shape | None:
+    ids, table = step.value(0).shape, step.value(2).shape
+    return None if ids is None or table is None else ids + table[1:]
+
+
+def _pieces(step: Step, node: int, widths: tuple[int, ...] | None) -> list[int]:
+    if widths is None or known_size(widths) is None:
+        return [step.side(Op.SLICE, node, axis=-1, pieces=3) for _ in range(3)]
+    if len(widths) != 3:
+        raise ValueError("it does not have a query, a key and a value")
+    return [
+        step.side(Op.SLICE, node, axis=-1, start=stop - width, stop=stop, pieces=3)
+        for width, stop in zip(widths, accumulate(widths), strict=True)
+    ]
+
+
+def _attention(step: Step) -> int:
+    """(input, weight, bias): the weight is (in, query + key + value)."""
+    node = step.side(Op.MATMUL, step.data(0), step.data(1, "weight"), inner=step.length(1, 0))
+    if step.has(2):
+        node = step.side(Op.ADD, node, step.data(2, "bias"))
+    total = step.length(1, 1)
+    widths = step.integers("qkv_hidden_sizes") or (None if total is None else (total // 3,) * 3)
+    parts, width = _pieces(step, node, widths), widths[0] if widths else None
+    return ops.attend(step, parts, step.integer("num_heads"), width, step.length(0, 1))
+
+
+def _projected_attention(step: Step) -> int:
+    """(query, key, value, ...), or all three packed into the first."""
+    heads, width = step.integer("num_heads"), step.length(0, -1)
+    if step.op_type == "MultiHeadAttention" and step.has(3):
+        step.key(3, "bias")
+    if step.has(1):
+        parts = [step.data(0), step.data(1), step.data(2 if step.has(2) else 1)]
+        return ops.attend(step, parts, heads, width, step.length(1, 1))
+    shared = step.integer("kv_num_heads", heads)
+    if width is None or len(step.value(0).shape or ()) != 3:
+        return ops.attend(step, _pieces(step, step.data(0), None), 1, width, step.length(0, 1))
+    size = width // (heads + 2 * shared)
+    parts = _pieces(step, step.data(0), (heads * size, shared * size, shared * size))
+    return ops.attend(step, parts, 1, size, step.length(0, 1))
+
+
+def _group_norm(step: Step) -> int:
+    node = ops.group_norm(step)
+    return step.emit(Op.FUNCTION, node, name="silu") if step.integer("activation") else node
+
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(("Gelu", "BiasGelu", "FastGelu"), Rule(_gelu)),
+    **dict.fromkeys(("MultiHeadAttention", "GroupQueryAttention"), Rule(_projected_attention)),
+    **{op: ops.RULES[op] for op in ("RotaryEmbedding", "QuantizeLinear", "DequantizeLinear")},
+    "Attention": Rule(_attention),
+    "BiasAdd": Rule(lambda step: step.emit(Op.ADD, step.biased(step.data(0), 1), step.data(2))),
+    "EmbedLayerNormalization": Rule(_embed_and_norm, _embedded_shape),
+    "FusedConv": Rule(_fused_conv),
+    "FusedGemm": Rule(_fused_gemm),
+    "FusedMatMul": Rule(ops.matmul),
+    "GemmFastGelu": Rule(_gelu, None),
+    "GroupNorm": Rule(_group_norm),
+    "QuickGelu": Rule(partial(ops.swish, default=1.702)),
+    "SkipLayerNormalization": Rule(partial(_skip_norm, "layer")),
+    "SkipSimplifiedLayerNormalization": Rule(partial(_skip_norm, "rms")),
+}

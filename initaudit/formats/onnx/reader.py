@@ -1,0 +1,67 @@
+"""From an ONNX file to a ``Model``."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from initaudit.errors import NotAModelError
+from initaudit.formats import limits
+from initaudit.formats.onnx.walk import Walk
+from initaudit.formats.onnx.wire import SIZED, VARINT, Field, Message, Reader
+from initaudit.formats.side_files import open_input
+from initaudit.formats.stored import check_claims
+from initaudit.model.network import Model
+
+
+class Parsed(NamedTuple):
+    """A model, and where its parts lie in the file."""
+
+    model: Model
+    proto: Message
+    walk: Walk
+
+
+def _starts_as_a_model(head: bytes) -> bool:
+    """The format has no magic number, but writers put the required ``ir_version`` first."""
+    return len(head) == 3 and head[0] == 1 << 3 and head[1] < 128 and head[2] & 7 in (VARINT, SIZED)
+
+
+def parse(path: str | Path) -> Parsed:
+    """Read a file's structure. The writer and the probe need more of it than the ``Model``."""
+    file = open_input(path)
+    with file.stream() as stream, np.errstate(all="ignore"):
+        reader = Reader(file, stream)
+        if not _starts_as_a_model(reader.read(0, min(file.size, 3))):
+            raise NotAModelError(f"{path} is not a model file of a known kind.")
+        proto = reader.decode("ModelProto", Field(0, 0, file.size))
+        if "graph" not in proto:
+            raise NotAModelError(f"{path} holds no ONNX graph.")
+        walk = Walk(reader, proto)
+    graph, weights, unread = walk.shared.graph, walk.shared.weights, walk.shared.unread
+    limits.GRAPH_NODES.check(len(graph.nodes), path)
+    if not weights.tensors and not unread:
+        raise NotAModelError(
+            f"{path} is an ONNX graph with no weights inside: was it exported with "
+            "export_params=False?"
+        )
+    unused = {
+        stored.name: stored.tensor
+        for stored in walk.stored
+        if stored.tensor and stored.node is None
+        if not stored.keys and not stored.other_uses and stored.name not in weights.tensors
+    }
+    check_claims([*weights.tensors.values(), *unused.values()], path)
+    model = Model(
+        str(path),
+        "onnx",
+        weights.tensors,
+        graph=graph,
+        extras=unused,
+        unread=unread,
+        source_names=weights.certain_source_names(),
+        files=[str(path), *(str(side.path) for side in walk.storage.side_files.values())],
+    )
+    return Parsed(model, proto, walk)

@@ -1,0 +1,197 @@
+"""One ONNX node while it is translated: its attributes and inputs, and the nodes it becomes."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from initaudit.formats.onnx.names import Origin
+from initaudit.formats.onnx.values import MAX_FOLDED, Shape, Site, Value, known_size
+from initaudit.formats.onnx.weights import Use, Weights, describe, describe_values, sample
+from initaudit.formats.onnx.wire import Message
+from initaudit.model.dtypes import Array
+from initaudit.model.graph import Graph, Op
+
+
+class Translation:
+    """What the steps of one file share."""
+
+    def __init__(self, origin: Origin, opset: int) -> None:
+        self.origin = origin
+        self.opset = opset
+        self.graph = Graph()
+        self.weights = Weights(origin)
+        self.unread: dict[str, str] = {}
+        self.tensor_nodes: dict[str, int] = {}
+
+
+def _real(shape: Shape | None) -> Shape | None:
+    return None if known_size(shape) is None else shape
+
+
+class Step:
+    """An attribute of the wrong type raises ``TypeError`` or ``ValueError``."""
+
+    __slots__ = ("_keyed", "attrs", "inputs", "module", "node", "op_type", "shape", "translation")
+
+    def __init__(
+        self,
+        translation: Translation,
+        node: Message,
+        attrs: dict[str, Any],
+        inputs: list[Value | None],
+        module: str,
+    ) -> None:
+        self.translation = translation
+        self.node = node
+        self.op_type: str = node.get("op_type", "")
+        self.attrs = attrs
+        self.inputs = inputs
+        self.module = module
+        #: Of the first output.
+        self.shape: Shape | None = None
+        self._keyed: set[int] = set()
+
+    def integer(self, name: str, default: int = 0) -> int:
+        return int(self.attrs.get(name, default))
+
+    def number(self, name: str, default: float) -> float:
+        return float(self.attrs.get(name, default))
+
+    def has(self, slot: int) -> bool:
+        return slot < len(self.inputs) and self.inputs[slot] is not None
+
+    def value(self, slot: int) -> Value:
+        if slot >= len(self.inputs) or (value := self.inputs[slot]) is None:
+            raise ValueError("an input is missing")
+        return value
+
+    def slots(self) -> list[int]:
+        """The inputs that are given."""
+        return [slot for slot, value in enumerate(self.inputs) if value is not None]
+
+    def array(self, slot: int) -> Array | None:
+        """An input's values, if they are few and known."""
+        if not self.has(slot):
+            return None
+        value = self.value(slot)
+        tensor = value.stored.tensor if value.stored else None
+        if value.array is None and tensor is not None and tensor.size <= MAX_FOLDED:
+            value.array = tensor.read().astype(np.float64)
+        return value.array
+
+    def integers(self, name: str, slot: int | None = None) -> tuple[int, ...] | None:
+        """A list of integers that is an attribute, or since some opset an input."""
+        if name in self.attrs:
+            return tuple(map(int, self.attrs[name]))
+        array = None if slot is None else self.array(slot)
+        return None if array is None else tuple(map(int, array.flat))
+
+    def scalar(self, name: str, slot: int, default: float) -> float | None:
+        """Likewise one number. None if only a run would tell."""
+        if not self.has(slot):
+            return self.number(name, default)
+        array = self.array(slot)
+        return float(array.item()) if array is not None and array.size == 1 else None
+
+    def stored_name(self, slot: int) -> str | None:
+        """The name under which an input is stored, if it is."""
+        value = self.value(slot) if self.has(slot) else None
+        if value is None or value.stored is None:
+            return None
+        return str(value.alias["output"][0]) if value.alias else value.stored.name
+
+    def is_parameter(self, slot: int) -> bool:
+        stored, name = self.value(slot).stored, self.stored_name(slot)
+        if stored is None or stored.tensor is None or name is None:
+            return False
+        return self.translation.weights.is_parameter(stored, name, self.op_type)
+
+    def is_filler(self, slot: int, neutral: float) -> bool:
+        """Whether a gain or shift is missing, or is only there because the op requires one."""
+        if not self.has(slot):
+            return True
+        stored, name = self.value(slot).stored, self.stored_name(slot)
+        if stored is None or stored.tensor is None or name is None:
+            return False
+        origin = self.translation.origin
+        made_up = origin.from_torch and origin.is_generated(name)
+        return made_up and bool((sample(stored.tensor) == neutral).all())
+
+    def key(self, slot: int, role: str) -> str | None:
+        """Enter an input in ``Model.tensors``, if it is a stored float tensor."""
+        value, name = self.value(slot), self.stored_name(slot)
+        if value.stored is None or value.stored.tensor is None or name is None:
+            return None
+        user: Hashable = self.module
+        # Ops that only prepare a weight (a norm, then a division by it) share one key.
+        if any(other is not None and other.dynamic for other in self.inputs):
+            user = (self.module or id(value.site.node if value.site else self.node), role, slot)
+        self._keyed.add(slot)
+        site = value.site or Site(self.node, slot)
+        owner = self.module or (self.node.get("name", "") if role.startswith("running") else "")
+        source_name = f"{owner}.{role}" if owner and role else ""
+        use = Use(value.stored, value.alias, [site])
+        return self.translation.weights.key(use, name, user, source_name)
+
+    def finish(self) -> None:
+        """Note the stored operands that got no key: a repair must leave their values alone."""
+        for slot, value in enumerate(self.inputs):
+            if value is not None and value.stored is not None and slot not in self._keyed:
+                site = value.site or Site(self.node, slot)
+                value.stored.other_uses[id(site.node), site.slot] = site
+
+    def data(self, slot: int, role: str = "") -> int:
+        """Our node for an input. A ``role`` says that whatever is stored there is a parameter."""
+        value, shared = self.value(slot), self.translation
+        if (role or self.is_parameter(slot)) and (key := self.key(slot, role)) is not None:
+            if key not in shared.tensor_nodes:
+                node = shared.graph.add(Op.TENSOR, module=self.module, shape=value.shape, name=key)
+                shared.tensor_nodes[key] = node
+            return shared.tensor_nodes[key]
+        if value.node is None:
+            value.node = self._constant(value)
+        return value.node
+
+    def _constant(self, value: Value) -> int:
+        stored = value.stored
+        if stored is not None and stored.unreadable:
+            return self.side(Op.OPAQUE, name=f"{stored.name} ({stored.unreadable})")
+        attrs: dict[str, Any] = {}
+        if stored is not None and stored.tensor is not None:
+            attrs = describe(stored.tensor)
+        elif value.array is not None:
+            attrs = describe_values(value.array)
+        return self.side(Op.CONSTANT, shape=value.shape, **attrs)
+
+    def constant(self, number: float) -> int:
+        return self.side(Op.CONSTANT, shape=(), value=number)
+
+    def emit(self, op: Op, *inputs: int, **attrs: Any) -> int:
+        """Add a node that has this step's output shape. Attributes that are None are left out."""
+        return self.side(op, *inputs, shape=self.shape, **attrs)
+
+    def side(self, op: Op, *inputs: int, shape: Shape | None = None, **attrs: Any) -> int:
+        """Likewise, for a node with another shape."""
+        given = {name: value for name, value in attrs.items() if value is not None}
+        graph = self.translation.graph
+        return graph.add(op, *inputs, module=self.module, shape=_real(shape), **given)
+
+    def scaled(self, node: int, factor: float) -> int:
+        return node if factor == 1 else self.emit(Op.MULTIPLY, node, self.constant(factor))
+
+    def biased(self, node: int, slot: int) -> int:
+        return self.emit(Op.ADD, node, self.data(slot, "bias")) if self.has(slot) else node
+
+    def affine(self, node: int, gain: int, shift: int) -> int:
+        """A norm's gain and shift, from these slots."""
+        if not self.is_filler(gain, 1):
+            node = self.emit(Op.MULTIPLY, node, self.data(gain, "weight"))
+        return node if self.is_filler(shift, 0) else self.biased(node, shift)
+
+    def length(self, slot: int, axis: int) -> int | None:
+        """An input's length along one axis, if that is known."""
+        shape = self.value(slot).shape
+        return known_size((shape[axis],)) if shape and -len(shape) <= axis < len(shape) else None
