@@ -16,6 +16,8 @@ from initaudit.probe.tensors import type_name
 #: Rows of a dummy batch: images and sequences bring many positions each, plain vectors do not.
 ROWS, VECTOR_ROWS, TRACE_ROWS = 8, 64, 2
 TOKENS = 16
+SEQUENCE_LAYERS = ("RNN", "LSTM", "GRU", "MultiheadAttention")
+CONVOLUTIONS = tuple(f"{kind}{axes}d" for kind in ("Conv", "ConvTranspose") for axes in (1, 2, 3))
 #: Sides to try where a convolutional model does not state one, by its number of spatial axes.
 SIDES = {1: (1024, 16000), 2: (64, 32, 28, 224), 3: (16, 32)}
 
@@ -75,19 +77,25 @@ class Batch(NamedTuple):
         return ", ".join(str(InputSpec(tuple(x.shape), type_name(x), name)) for name, x in named)
 
 
-def _first_layer(module: nn.Module) -> nn.Module | None:
-    kinds = (nn.Linear, nn.modules.conv._ConvNd, nn.Embedding, nn.RNNBase, nn.MultiheadAttention)
-    return next((layer for layer in module.modules() if isinstance(layer, kinds)), None)
+def _is(layer: nn.Module | None, *kinds: str) -> bool:
+    """By name, since a scripted module keeps only that of its class."""
+    names = [getattr(layer, "original_name", ""), *(kind.__name__ for kind in type(layer).__mro__)]
+    return any(name in kinds for name in names)
+
+
+def _first_layer(module: nn.Module) -> Any:
+    kinds = ("Linear", "Embedding", *SEQUENCE_LAYERS, *CONVOLUTIONS)
+    return next((layer for layer in module.modules() if _is(layer, *kinds)), None)
 
 
 def _is_time_first(layer: nn.Module | None) -> bool:
     return getattr(layer, "batch_first", True) is False
 
 
-def vocabulary_of(module: nn.Module) -> int:
+def _vocabulary(module: nn.Module) -> int:
     """The rows of the first embedding table, which is taken to be the one that reads the ids."""
-    tables = (m for m in module.modules() if isinstance(m, (nn.Embedding, nn.EmbeddingBag)))
-    return next((table.num_embeddings for table in tables), 256)
+    tables: Any = (layer for layer in module.modules() if _is(layer, "Embedding", "EmbeddingBag"))
+    return next((len(table.weight) for table in tables), 256)
 
 
 def prepare(module: nn.Module, example: Any, vocabulary: int | None = None) -> Batch:
@@ -100,10 +108,10 @@ def prepare(module: nn.Module, example: Any, vocabulary: int | None = None) -> B
     def as_tensor(item: Any) -> Any:
         if not isinstance(item, InputSpec):
             return item if isinstance(item, torch.Tensor) else torch.tensor(item)
-        reads_ids = isinstance(first, nn.Embedding) and len(item.shape) <= 2
+        reads_ids = _is(first, "Embedding") and len(item.shape) <= 2
         if item.dtype is None and (reads_ids or (item.name or "").endswith("_ids")):
             item = item._replace(dtype="int64")
-        values = torch.tensor(item.sample(vocabulary or vocabulary_of(module), next(seeds)))
+        values = torch.tensor(item.sample(vocabulary or _vocabulary(module), next(seeds)))
         if item.dtype in INTEGERS:
             return values
         return values.to(getattr(torch, item.dtype) if item.dtype else usual)
@@ -133,21 +141,25 @@ def guess_inputs(module: nn.Module, *, probe: bool) -> list[tuple[InputSpec, ...
     """Inputs that the first layer would take, the likeliest first."""
     layer = _first_layer(module)
     rows = ROWS if probe else TRACE_ROWS
-    if isinstance(layer, nn.Embedding):
+    if _is(layer, "Embedding"):
         ids = InputSpec((rows, TOKENS), "int64")
         if getattr(getattr(module, "config", None), "is_encoder_decoder", False):
             return [(ids, ids._replace(name="decoder_input_ids"))]
         return [(ids,), (ids._replace(shape=(rows,)),)]
-    if isinstance(layer, nn.Linear):
-        shapes = [(VECTOR_ROWS, layer.in_features), (rows, TOKENS, layer.in_features)]
-    elif isinstance(layer, (nn.RNNBase, nn.MultiheadAttention)):
-        width = layer.input_size if isinstance(layer, nn.RNNBase) else layer.embed_dim
-        shapes = [(TOKENS, rows, width) if _is_time_first(layer) else (rows, TOKENS, width)]
-    elif isinstance(layer, nn.modules.conv._ConvNd):
-        axes = len(layer.kernel_size)
-        usual = [(side,) * axes for side in ((1, 4) if layer.transposed else SIDES[axes])]
-        sides = dict.fromkeys([*_stated_sides(module, axes), *usual])
-        shapes = [(rows, layer.in_channels, *side) for side in sides]
-    else:
+    weights = [] if layer is None else [p for p in layer.parameters() if p.ndim > 1]
+    if not weights:
         return []
+    # A weight-normed layer lists its lengths before its directions.
+    shape = (weights[0] if _is(layer, *SEQUENCE_LAYERS) else max(weights, key=torch.numel)).shape
+    shapes: list[tuple[int, ...]]
+    if _is(layer, "Linear"):
+        shapes = [(VECTOR_ROWS, shape[1]), (rows, TOKENS, shape[1])]
+    elif _is(layer, *SEQUENCE_LAYERS):
+        shapes = [(TOKENS, rows, shape[1]) if _is_time_first(layer) else (rows, TOKENS, shape[1])]
+    else:
+        axes, transposed = len(shape) - 2, _is(layer, *CONVOLUTIONS[3:])
+        channels = shape[0] if transposed else shape[1] * getattr(layer, "groups", 1)
+        usual = [(side,) * axes for side in ((1, 4) if transposed else SIDES[axes])]
+        sides = dict.fromkeys([*_stated_sides(module, axes), *usual])
+        shapes = [(rows, channels, *side) for side in sides]
     return [(InputSpec(shape),) for shape in shapes]

@@ -244,10 +244,7 @@ class Tracer(TorchFunctionMode):
         return argument
 
     def finish(self, outputs: Sequence[torch.Tensor]) -> Graph:
-        graph = self.builder.graph
-        for tensor in outputs:
-            self.builder.refresh(self.value(tensor))
-            graph.outputs.append(self.builder.node(self.value(tensor)))
+        self.builder.finish([self.value(tensor) for tensor in outputs])
         for sample, use in self._samples:
             use(summarize(to_numpy(sample)))
-        return graph
+        return self.builder.graph

@@ -116,6 +116,11 @@ class Builder:
             view.node = self.add(Op.MOVE, self.node(base), shape=view.shape)
             view.varies, view.learned, view.writes = base.varies, base.learned, base.writes
 
+    def finish(self, outputs: Sequence[Value]) -> None:
+        for value in outputs:
+            self.refresh(value)
+            self.graph.outputs.append(self.node(value))
+
     def overwrite(self, target: Value, result: Value) -> None:
         """Record that an in-place op left ``result`` in ``target``, and so in its base."""
         if target.names and not result.varies:

@@ -144,14 +144,6 @@ def _batch_norm(call: Call) -> Value:
     return call.affine(result, call.arg(1, "weight"), call.arg(2, "bias"))
 
 
-@TABLE.of("native_batch_norm_legit_no_training")
-def _exported_batch_norm(call: Call) -> Value:
-    """Only an export in eval mode yields this op; the model trains with batch statistics."""
-    size = call.x.size // call.shape[1]
-    result = _normalized(call, "batch", size, call.arg(6, "eps"))
-    return call.affine(result, call.arg(1, "weight"), call.arg(2, "bias"))
-
-
 @TABLE.of("weight_norm weight_norm_interface")
 def _weight_norm(call: Call) -> Value:
     direction, length = call.inputs

@@ -26,6 +26,8 @@ FILLS: dict[str, dict[str, float]] = {
 }
 #: Likewise, with the position of the number that fills the result.
 NUMBER_FILLS = {"full": 1, "full_like": 1, "fill": 1, "new_full": 2, "scalar_tensor": 0}
+#: What arguments of an unexpected form raise.
+SURPRISES = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
 IN_PLACE_OPERATORS = "iadd isub imul idiv itruediv ipow iand ior ixor imod ifloordiv"
 
 
@@ -64,7 +66,7 @@ def _expand(call: Call) -> list[Value]:
     translation = TRANSLATIONS.get(call.name)
     try:
         results = translation(call) if translation else None
-    except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError):
+    except SURPRISES:
         results = None  # an overload that the table does not know
     if results is None:
         data = [value for value in call.inputs if value.floating or value.varies]

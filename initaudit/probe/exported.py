@@ -1,0 +1,187 @@
+"""Runs a ``.pt2`` program op by op.
+
+``torch.export.load`` unpickles parts of the archive and evaluates text from it, so it is not used.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from initaudit.errors import UsageError
+from initaudit.formats.pt2.program import (
+    ATEN,
+    SCALAR_TYPES,
+    Interpreter,
+    Payload,
+    Program,
+    Step,
+    module_stack,
+)
+from initaudit.model.graph import Op
+from initaudit.model.network import Model
+from initaudit.probe.batch import prepare
+from initaudit.probe.inputs import InputSpec
+from initaudit.probe.live import Device, run
+from initaudit.probe.running import Subject
+from initaudit.probe.tensors import materialize
+
+#: The arithmetic that a program may do on sizes.
+SIZE_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    f"_operator.{name}": getattr(operator, name)
+    for name in ["add", "sub", "mul", "floordiv", "truediv", "mod", "neg", "pos", "eq", "ne", "lt", "le", "gt", "ge", "and_", "or_"]
+} | {
+    "_operator.pow": math.pow,
+    "math.trunc": math.trunc,
+    "torch._sym_sqrt": math.sqrt,
+    "torch.sym_not": operator.not_,
+    "torch.sym_int": int,
+    "torch.sym_float": float,
+    "torch.sym_max": max,
+    "torch.sym_min": min,
+}
+#: The ATen ops that reach outside the process's memory.
+REFUSED = ("from_file", "save", "_print")
+MEMORY_FORMATS = {
+    1: torch.contiguous_format,
+    2: torch.channels_last,
+    3: torch.channels_last_3d,
+    4: torch.preserve_format,
+}
+
+
+class _Scope(nn.Module):
+    """Lends its path to the op that is run through it."""
+
+    def forward(self, function: Callable[..., Any], step: Step) -> Any:
+        return function(*step.args, **step.kwargs)
+
+
+class _Executor(Interpreter):
+    def __init__(self, owner: ExportedModule, device: torch.device) -> None:
+        super().__init__(owner.program)
+        self._scopes = dict(owner.named_children())
+        self._device = device
+
+    def literal(self, kind: str, value: Any) -> Any:
+        if kind == "as_scalar_type":
+            return getattr(torch, SCALAR_TYPES[value])
+        if kind == "as_memory_format":
+            return MEMORY_FORMATS[value]
+        return {"as_device": self._device, "as_layout": torch.strided}.get(kind, value)
+
+    def _function(self, step: Step) -> Callable[..., Any]:
+        if step.target in SIZE_FUNCTIONS and all(type(x) in (int, float, bool) for x in step.args):
+            return SIZE_FUNCTIONS[step.target]
+        name, _, overload = step.target.removeprefix(ATEN).partition(".")
+        if step.target.startswith(ATEN) and name not in REFUSED:
+            full = f"aten::{name}" + f".{overload}" * (overload != "default")
+            if (
+                name.isidentifier()
+                and overload.isidentifier()
+                and torch._C._dispatch_has_kernel(full)
+            ):
+                function: Callable[..., Any] = getattr(getattr(torch.ops.aten, name), overload)
+                return function
+        raise self.program.file.error(
+            f"calls {step.target[:100]!r}, which the probe does not run from a file; use --model"
+        )
+
+    def apply(self, step: Step) -> Sequence[Any]:
+        args, special = step.args, step.target.removeprefix("torch.ops.higher_order.")
+        if special == "cond":
+            return self.call(args[1] if args[0] else args[2], args[3])
+        if special == "wrap_with_set_grad_enabled":
+            with torch.set_grad_enabled(args[0]):
+                return self.call(args[1], args[2:])
+        if special == "wrap_with_autocast":
+            with torch.autocast(self._device.type, *args[1:4]):
+                return self.call(args[4], args[5:])
+        path = next((path for path, _ in reversed(module_stack(step.node))), "")
+        function = self._function(step)
+        result = (
+            self._scopes[path](function, step)
+            if path in self._scopes
+            else function(*args, **step.kwargs)
+        )
+        return result if isinstance(result, (tuple, list)) else [result]
+
+
+def _load(program: Program, key: str, payload: Payload) -> torch.Tensor:
+    if payload.data is None:
+        raise program.file.error(f"keeps {key!r} as a pickle, which is never loaded; use --model")
+    raw = bytearray(payload.data.read(0, payload.data.size))
+    dtype = getattr(torch, payload.dtype)
+    flat = torch.frombuffer(raw, dtype=dtype) if raw else torch.empty(0, dtype=dtype)
+    return flat.as_strided(payload.shape, payload.strides, payload.offset)
+
+
+class ExportedModule(nn.Module):
+    """A program as a flat module, with the model's values for its weights."""
+
+    def __init__(self, program: Program, model: Model) -> None:
+        super().__init__()
+        self.program = program
+        self.input_names = [name for name, _, key in program.inputs() if key is None]
+        self._modules.update({path: _Scope() for path in model.modules if path})
+        tied: dict[Any, torch.Tensor] = {}
+        for key, tensor in model.tensors.items():
+            if tensor.identity not in tied:
+                values = materialize(tensor)
+                tied[tensor.identity] = nn.Parameter(values) if tensor.trainable else values
+            self._hold(key, tied[tensor.identity])
+        for key, payload in (program.weights | program.constants).items():
+            if key not in model.tensors:
+                self._hold(key, _load(program, key, payload))
+
+    def _hold(self, key: str, tensor: torch.Tensor) -> None:
+        if isinstance(tensor, nn.Parameter):
+            self._parameters[key] = tensor
+        else:
+            self._buffers[key] = tensor
+
+    @property
+    def held(self) -> Mapping[str, Any]:
+        return {**self._parameters, **self._buffers}
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> list[Any]:
+        unnamed = [name for name in self.input_names if name not in kwargs]
+        if len(args) != len(unnamed) or not kwargs.keys() <= set(self.input_names):
+            raise UsageError(f"{self.program.file.path} takes the inputs {self.input_names}")
+        known, held = kwargs | dict(zip(unnamed, args, strict=True)), self.held
+        known |= {name: held[key] for name, _, key in self.program.inputs() if key is not None}
+        executor = _Executor(self, next(iter(known.values())).device)
+        return executor.run(self.program.graph, known, self.program.outputs())
+
+
+def _exported_inputs(program: Program, names: list[str]) -> tuple[InputSpec, ...]:
+    metas = {name: program.graph["tensor_values"][name] for name in names}
+    return tuple(
+        InputSpec(program.shape_of(meta), SCALAR_TYPES[meta["dtype"]], name)
+        for name, meta in metas.items()
+    )
+
+
+def probe_exported(model: Model, example_inputs: Any, device: Device) -> Model:
+    program = Program(Path(model.files[0]))
+    try:
+        module = ExportedModule(program, model)
+    except (RuntimeError, ValueError) as error:
+        raise program.file.error("is corrupt: a tensor does not fit its data") from error
+    nodes = model.graph.nodes if model.graph else []
+    tables = (nodes[node.inputs[1]].shape for node in nodes if node.op is Op.EMBEDDING)
+    vocabulary = next((shape[0] for shape in tables if shape), None)
+    if example_inputs is None:
+        example_inputs = _exported_inputs(program, module.input_names)
+    held = module.held
+    subject = Subject(module, model.path, {key: held[key] for key in model.tensors}, {})
+    probed = replace(model, notes=[*model.notes])
+    run(probed, subject, prepare(module, example_inputs, vocabulary), probe=True, device=device)
+    return probed

@@ -1,0 +1,30 @@
+"""Probes a model file that holds a runnable graph."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from initaudit.errors import UsageError
+from initaudit.model.network import Model
+from initaudit.probe.extras import require
+
+
+def probe_file(model: Model, example_inputs: Any = None, device: Any = None) -> Model:
+    """The model with measurements, from a run on the values in ``model.tensors``."""
+    if model.format == "onnx":
+        from initaudit.probe.onnx_run import probe_onnx
+
+        return probe_onnx(model, example_inputs, device)
+    if model.format not in ("pt2", "torchscript"):
+        raise UsageError(
+            f"{model.path} holds weights but no graph to run; to probe it, name the code that "
+            "builds the model with --model MODULE:CALLABLE"
+        )
+    require("torch", f"probing {model.path}")
+    if model.format == "pt2":
+        from initaudit.probe.exported import probe_exported
+
+        return probe_exported(model, example_inputs, device)
+    from initaudit.probe.scripted import probe_scripted
+
+    return probe_scripted(model, example_inputs, device)

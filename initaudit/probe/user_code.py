@@ -1,0 +1,134 @@
+"""Builds the model that ``--model MODULE:CALLABLE`` names, and gives it a checkpoint's weights."""
+
+from __future__ import annotations
+
+import importlib
+import random
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import reduce
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from initaudit.errors import UsageError
+from initaudit.model.network import Model
+from initaudit.probe.checkpoint_keys import match_keys
+from initaudit.probe.extras import require
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+@contextmanager
+def _importable(folder: Path) -> Iterator[None]:
+    sys.path.insert(0, str(folder))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+
+
+def _import(name: str) -> ModuleType:
+    if not name.endswith(".py"):
+        try:
+            return importlib.import_module(name)
+        except ModuleNotFoundError as error:
+            if f"{name}.".startswith(f"{error.name}."):  # else an import of theirs failed
+                raise UsageError(f"--model: there is no module {name!r}") from None
+            raise
+    path = Path(name).expanduser()
+    spec = spec_from_file_location(f"_initaudit_model_{path.stem}", path)
+    if not (path.is_file() and spec and spec.loader):
+        raise UsageError(f"--model: there is no file {name!r}")
+    module = sys.modules[spec.name] = module_from_spec(spec)
+    with _importable(path.resolve().parent):
+        spec.loader.exec_module(module)
+    return module
+
+
+def _construct(code: str) -> nn.Module:
+    """The same weights on every run, so that a verdict can be reproduced."""
+    import numpy as np
+    import torch
+
+    from initaudit.probe.running import blame
+    from initaudit.probe.sandbox import kept_random_state
+
+    name, _, attribute = (part.strip() for part in code.rpartition(":"))
+    if not (name and attribute):
+        raise UsageError(f"--model {code!r} is not MODULE:CALLABLE, as in models.net:build")
+    try:
+        with _importable(Path.cwd()), kept_random_state(set()):
+            for seed in (random.seed, np.random.seed, torch.manual_seed):
+                seed(0)
+            found: Any = _import(name)
+            try:
+                found = reduce(getattr, attribute.removesuffix("()").split("."), found)
+            except AttributeError:
+                raise UsageError(f"--model: {name} has no {attribute!r}") from None
+            built = found() if callable(found) and not isinstance(found, torch.nn.Module) else found
+    except UsageError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise blame(error, code) from error
+    if not isinstance(built, torch.nn.Module):
+        raise UsageError(f"--model {code} gave a {type(built).__name__}, not a torch module")
+    return built
+
+
+def _listed(what: str, keys: Sequence[str]) -> list[str]:
+    more = f" and {len(keys) - 5} more" if len(keys) > 5 else ""
+    return [f"{what}: {', '.join(keys[:5])}{more}."] if keys else []
+
+
+def stored_keys(module: nn.Module, weights: Model) -> dict[str, str]:
+    """For each key of the module that the checkpoint fills, the checkpoint's key."""
+    from torch.nn.parameter import is_lazy
+
+    state = module.state_dict(keep_vars=True)
+    return {
+        key: stored
+        for key, stored in match_keys(state, weights.tensors).items()
+        if is_lazy(state[key])
+        or getattr(state[key], "shape", None) == weights.tensors[stored].shape
+    }
+
+
+def _load(module: nn.Module, weights: Model, code: str) -> list[str]:
+    from initaudit.probe.tensors import materialize, view, why_unreadable
+
+    keys = stored_keys(module, weights)
+    if not keys:
+        raise UsageError(f"no tensor of {weights.path} matches a name and shape in {code}")
+    state = module.state_dict(keep_vars=True)
+    for key, stored in keys.items():
+        if why_unreadable(state[key]):  # it has no memory to write to yet
+            values = {key: materialize(weights.tensors[stored])}
+            module.load_state_dict(values, strict=False, assign=state[key].is_meta)
+        else:
+            view(state[key]).overwrite(weights.tensors[stored])
+    named = match_keys(state, weights.tensors)
+    filled = {id(state[key]) for key in keys}
+    floats = [key for key, x in state.items() if getattr(x, "is_floating_point", bool)()]
+    missing = [key for key in floats if key not in named and id(state[key]) not in filled]
+    used = set(named.values())
+    return [
+        *_listed("Not in the checkpoint, so left as built", missing),
+        *_listed(
+            "Of another shape in the checkpoint, so left as built",
+            [k for k in named if k not in keys],
+        ),
+        *_listed(
+            "In the checkpoint but not in the model", [k for k in weights.tensors if k not in used]
+        ),
+    ]
+
+
+def build_model(code: str, weights: Model | None = None) -> tuple[nn.Module, list[str]]:
+    """The module, and a note on each kind of key that does not match."""
+    require("torch", "--model")
+    module = _construct(code)
+    return module, _load(module, weights, code) if weights else []
