@@ -1,0 +1,240 @@
+"""The one pass over a tensor's values, in pieces that threads or ranks can merge.
+
+The arithmetic uses only what NumPy arrays and torch tensors share, so it runs where the values are.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from initaudit.model.dtypes import Array
+from initaudit.model.tensor import Tensor
+
+#: Values kept from the start of each part, for the shape of its distribution.
+SAMPLE = 8192
+#: Projections kept per row and per column. Three rarely agree by chance.
+PRINTS = 3
+#: With the peak inside this range, the sketch's fourth powers fit float32.
+SAFE_PEAK = (1e-9, 1e9)
+#: Beyond this ratio of squared mean to variance, float32 sums lose the variance.
+SAFE_OFFSET = 100.0
+
+
+class Part(NamedTuple):
+    """A block of a tensor seen as rows of ``width`` values: a whole matrix, a gate, an expert.
+
+    A width of one stands for plain values, which get moments but no matrix statistics.
+    """
+
+    width: int
+    rows: range
+    columns: range
+    label: str = ""
+
+    @property
+    def size(self) -> int:
+        return len(self.rows) * len(self.columns)
+
+
+def whole(tensor: Tensor, width: int = 1) -> Part:
+    """All of a tensor, as rows of ``width``."""
+    return Part(width, range(tensor.size // width), range(width))
+
+
+class Sketch(NamedTuple):
+    """What is kept of a matrix W, with Z a column of ones beside columns of random signs."""
+
+    row_squares: Array  # (rows,)
+    row_prints: Array  # (rows, 1 + PRINTS): the first columns of W Z
+    column_squares: Array  # (columns,)
+    product: Array  # (probes, columns): the column sums, then (W Z)' W
+
+
+class Partial(NamedTuple):
+    """Sums over consecutive rows. All but the extremes and the sample are in units of ``scale``."""
+
+    finite: int
+    nans: int
+    infinities: int
+    low: float
+    high: float
+    mean: float
+    deviations: float
+    scale: float
+    sample: Array
+    sketch: Sketch | None
+
+
+@lru_cache(maxsize=32)
+def _signs(columns: int, probes: int) -> Array:
+    """Seedless signs from the SplitMix64 mixer: alike on every machine, and free to import."""
+    bits = np.arange(1, columns * probes + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
+    signs = 1 - 2 * (bits >> np.uint64(63)).astype(np.float32).reshape(columns, probes)
+    signs[:, 0] = 1
+    return signs
+
+
+class _Accumulator:
+    """Takes the blocks of one part. Nothing leaves the device before ``finish``."""
+
+    def __init__(self, tensor: Tensor, part: Part, scale: float | None) -> None:
+        self.tensor, self.part, self.scale = tensor, part, scale
+        self.count = self.nans = self.infinities = 0
+        self.extremes: list[Array] = []
+        self.sums: list[tuple[int, Array, Array]] = []
+        self.samples: list[Array] = []
+        self.row_squares: list[Array] = []
+        self.row_prints: list[Array] = []
+        self.column_squares: Array | float = 0.0
+        self.product: Array | float = 0.0
+        if part.width > 1:
+            # The estimate's error falls with the rank, so a large matrix needs fewer probes.
+            signs = _signs(len(part.columns), 8 if part.size >= 1 << 18 else 16)
+            wide = scale is not None or tensor.dtype.itemsize == 8
+            signs = signs.astype(np.float64) if wide else signs
+            self.signs = signs if scale is not None else tensor.to_device(signs)
+
+    def add(self, block: Array) -> None:
+        if self.count < SAMPLE:
+            self.samples.append(block[: -(-(SAMPLE - self.count) // block.shape[1])] * 1)
+        self.count += block.shape[0] * block.shape[1]
+        if self.scale is None:
+            self.extremes += (block.min(), block.max())
+        else:
+            block = self._tame(block, self.scale)
+        if self.part.width > 1:
+            self._add_rows(block)
+        elif self.scale is None:
+            flat = block.reshape(-1)
+            self.sums.append((len(flat), flat.sum(), flat @ flat))
+
+    def _add_rows(self, block: Array) -> None:
+        projected = block @ self.signs
+        self.row_prints.append(projected[:, : 1 + PRINTS] * 1)
+        projected[:, 0] = 1
+        self.product = self.product + projected.T @ block
+        squares = block * block
+        self.row_squares.append(squares @ self.signs[:, 0])
+        self.column_squares = self.column_squares + projected[:, 0] @ squares
+
+    def _tame(self, block: Array, scale: float) -> Array:
+        """The careful path: float64, scaled, centred sums, and zeros for what is not finite."""
+        values = self.tensor.to_host(block).astype(np.float64)
+        finite = np.isfinite(values)
+        kept = values[finite]
+        nans = int(np.isnan(values).sum())
+        self.nans += nans
+        self.infinities += values.size - kept.size - nans
+        if kept.size:
+            self.extremes += (kept.min(), kept.max())
+            kept /= scale
+            self.sums.append((kept.size, kept.sum(), np.square(kept - kept.mean()).sum()))
+        return np.where(finite, values / scale, 0)
+
+    def finish(self) -> Partial:
+        host = self.tensor.to_host if self.scale is None else np.asarray
+        sample = np.concatenate([self.tensor.to_host(s).reshape(-1) for s in self.samples])[:SAMPLE]
+        extremes = np.array([host(value) for value in self.extremes] or [0.0])
+        pieces = [(count, float(total), float(squares)) for count, total, squares in self.sums]
+        sketch = None
+        if self.part.width > 1:
+            sketch = Sketch(
+                np.concatenate([host(rows) for rows in self.row_squares], dtype=np.float64),
+                np.concatenate([host(rows) for rows in self.row_prints], dtype=np.float64),
+                np.asarray(host(self.column_squares), np.float64),  # type: ignore[arg-type]
+                np.asarray(host(self.product), np.float64),  # type: ignore[arg-type]
+            )
+            if self.scale is None:
+                total, squares = sketch.row_prints[:, 0].sum(), sketch.row_squares.sum()
+                pieces = [(self.count, float(total), float(squares))]
+        if self.scale is None:
+            pieces = [(n, total, squares - total * total / n) for n, total, squares in pieces]
+        finite, mean, deviations = _pool([(n, total / n, rest) for n, total, rest in pieces])
+        low, high = float(extremes.min()), float(extremes.max())
+        counts = (finite, self.nans, self.infinities)
+        return Partial(*counts, low, high, mean, deviations, self.scale or 1.0, sample, sketch)
+
+
+def _pool(pieces: Sequence[tuple[int, float, float]]) -> tuple[int, float, float]:
+    """Combine (count, mean, sum of squared deviations), as in Chan et al. 1979."""
+    count = sum(n for n, _, _ in pieces)
+    mean = sum(n * centre for n, centre, _ in pieces) / max(count, 1)
+    spread = sum(rest + n * (centre - mean) * (centre - mean) for n, centre, rest in pieces)
+    return count, mean, spread
+
+
+def _pass(
+    tensor: Tensor, parts: Sequence[Part], rows: range, scale: float | None = None
+) -> list[Partial]:
+    width = parts[0].width
+    accumulators = [_Accumulator(tensor, part, scale) for part in parts]
+    size = max(tensor.chunk_size // width, 1) * width
+    for chunk in tensor.chunks(rows.start * width, rows.stop * width, size):
+        block = chunk.reshape(-1, width)
+        for accumulator, part in zip(accumulators, parts, strict=True):
+            accumulator.add(block[:, part.columns.start : part.columns.stop])
+    return [accumulator.finish() for accumulator in accumulators]
+
+
+def _trustworthy(partial: Partial) -> bool:
+    peak = max(-partial.low, partial.high)
+    if partial.low == partial.high == 0:
+        return True
+    offset = partial.mean * partial.mean * partial.finite
+    return SAFE_PEAK[0] < peak < SAFE_PEAK[1] and (
+        offset <= SAFE_OFFSET * partial.deviations or partial.low == partial.high
+    )
+
+
+def take(tensor: Tensor, parts: Sequence[Part], rows: range) -> list[Partial]:
+    """Read the given rows, which must not be empty, for parts that lie side by side."""
+    with np.errstate(all="ignore"):
+        partials = _pass(tensor, parts, rows)
+        for index, partial in enumerate(partials):
+            if not _trustworthy(partial):
+                if not math.isfinite(partial.low) or not math.isfinite(partial.high):
+                    (partial,) = _pass(tensor, [parts[index]], rows, 1.0)
+                scale = max(-partial.low, partial.high) or 1.0
+                (partials[index],) = _pass(tensor, [parts[index]], rows, scale)
+    return partials
+
+
+def merge(partials: Sequence[Partial]) -> Partial:
+    """Join the partials of one part, given in the order of their rows."""
+    if len(partials) == 1:
+        return partials[0]
+    scale = max((p.scale for p in partials if p.low or p.high), default=1.0)
+    scaled = [(p, min(p.scale / scale, 1.0)) for p in partials]
+    finite, mean, deviations = _pool(
+        [(p.finite, p.mean * f, p.deviations * f * f) for p, f in scaled]
+    )
+    sketches = [(p.sketch, f) for p, f in scaled if p.sketch is not None]
+    sketch = None
+    if sketches:
+        powers = np.r_[1, np.full(len(sketches[0][0].product) - 1, 2)][:, None]
+        sketch = Sketch(
+            np.concatenate([s.row_squares * f * f for s, f in sketches]),
+            np.concatenate([s.row_prints * f for s, f in sketches]),
+            np.sum([s.column_squares * f * f for s, f in sketches], 0),
+            np.sum([s.product * f**powers for s, f in sketches], 0),
+        )
+    filled = [p for p in partials if p.finite] or partials
+    return Partial(
+        finite,
+        sum(p.nans for p in partials),
+        sum(p.infinities for p in partials),
+        min(p.low for p in filled),
+        max(p.high for p in filled),
+        mean,
+        deviations,
+        scale,
+        np.concatenate([p.sample for p in partials])[:SAMPLE],
+        sketch,
+    )

@@ -1,0 +1,95 @@
+"""Takes the statistics of many tensors: each value is read once, on all cores."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from initaudit.analysis.partial import Part, Partial, merge, take, whole
+from initaudit.analysis.statistics import Stats, combine, condense
+from initaudit.analysis.threads import run_all
+from initaudit.model.tensor import Tensor
+
+Progress = Callable[[int, int], None]
+
+#: Chunks per job, so that several cores share one large tensor.
+JOB_CHUNKS = 64
+#: Smaller jobs are mostly Python, where a second thread only contends for the interpreter.
+THREADED_SIZE = 1 << 15
+
+
+class Request(NamedTuple):
+    """A tensor, and the parts that tile it."""
+
+    tensor: Tensor
+    parts: tuple[Part, ...]
+
+
+#: For each request, the statistics of each of its parts.
+Scanner = Callable[[Sequence[Request], Progress | None], list[list[Stats]]]
+
+
+class _Band:
+    """Parts that share their rows. The last job to finish condenses them and frees the sums."""
+
+    def __init__(self, tensor: Tensor, parts: list[Part]) -> None:
+        self.tensor, self.parts = tensor, parts
+        rows = parts[0].rows
+        step = max(JOB_CHUNKS * tensor.chunk_size // parts[0].width, 1)
+        self.jobs = [rows[start : start + step] for start in range(0, len(rows), step)]
+        self.partials: dict[int, list[Partial]] = {}
+        self.stats = [Stats(0, 0, 0, 0.0, 0.0, 0.0, 0.0)] * len(parts)
+
+    def finish(self) -> None:
+        pieces = zip(*(self.partials.pop(rows.start) for rows in self.jobs), strict=True)
+        self.stats = [condense(merge(partials)) for partials in pieces]
+
+
+def _repeated(stats: Stats, times: int, part: Part) -> Stats:
+    size = part.size
+    nans, infinities = (min(count * times, size) for count in (stats.nans, stats.infinities))
+    return stats._replace(size=size, nans=nans, infinities=infinities)
+
+
+def scan(requests: Sequence[Request], progress: Progress | None = None) -> list[list[Stats]]:
+    """The default ``Scanner``. An expanded tensor is read once, and gets moments only."""
+    bands: list[list[_Band]] = []
+    for tensor, parts in requests:
+        stored = tensor.unexpanded()
+        if stored.size != tensor.size:
+            tensor, parts = stored, (whole(stored),)
+        bands.append([_Band(tensor, list(row)) for _, row in groupby(parts, lambda p: p.rows)])
+    jobs = [(band, rows) for own in bands for band in own for rows in band.jobs]
+    total = sum(len(rows) * band.parts[0].width for band, rows in jobs)
+    done = 0
+    lock = threading.Lock()
+
+    def work(job: tuple[_Band, range]) -> None:
+        nonlocal done
+        band, rows = job
+        partials = take(band.tensor, band.parts, rows)
+        with lock:
+            band.partials[rows.start] = partials
+            last = len(band.partials) == len(band.jobs)
+            done += len(rows) * band.parts[0].width
+            if progress is not None:
+                progress(done, total)
+        if last:
+            band.finish()
+
+    for job in jobs:
+        if job[0].tensor.size < THREADED_SIZE:
+            work(job)
+    large = [job for job in jobs if job[0].tensor.size >= THREADED_SIZE]
+    run_all(work, sorted(large, key=lambda job: -job[0].tensor.size))
+
+    results = []
+    for (tensor, parts), own in zip(requests, bands, strict=True):
+        stats = [stats for band in own for stats in band.stats]
+        if own[0].tensor.size != tensor.size:
+            times = tensor.size // own[0].tensor.size
+            stats = [_repeated(combine(stats), times, part) for part in parts]
+        results.append(stats)
+    return results

@@ -1,0 +1,127 @@
+"""The std that each known scheme gives a layer, and the one that suits it."""
+
+from __future__ import annotations
+
+import math
+
+from initaudit.analysis.layers import Layer
+from initaudit.analysis.texture import Texture
+
+#: Schemes that a recipe can name.
+DECLARABLE = (
+    "he_normal",
+    "he_uniform",
+    "lecun",
+    "orthogonal",
+    "pytorch_default",
+    "xavier_normal",
+    "xavier_uniform",
+)
+#: Fixed stds that people choose whatever the fan.
+COMMON_STDS = (0.02, 0.01, 1.0, 0.1, 0.05, 0.001)
+#: Kurtosis is 1.8 for uniform values, 2.4 for a truncated and 3 for a full normal.
+UNIFORM_KURTOSIS = 2.1
+RELU_GAIN = math.sqrt(2)
+
+
+def tolerance(size: int, floor: float = 0.03, sigmas: float = 4) -> float:
+    """How far, in logarithm, a sample's std may lie from that of its distribution."""
+    return floor + sigmas / math.sqrt(2 * size)
+
+
+def near(std: float, target: float, size: int, floor: float = 0.03, sigmas: float = 4) -> bool:
+    return std > 0 and target > 0 and abs(math.log(std / target)) <= tolerance(size, floor, sigmas)
+
+
+def stored_fans(layer: Layer) -> tuple[int, int]:
+    """Fans as ``torch.nn.init`` reads them off the shape, blind to groups, strides and layout."""
+    shape, size = layer.tensor.shape, layer.tensor.size
+    return size // shape[0], size // shape[1]
+
+
+def rectifies(layer: Layer) -> bool:
+    """Whether its activation is of ReLU's family, and so calls for He's gain."""
+    return (
+        layer.activation.slope is None
+        and not layer.activation.bounded
+        and layer.activation.gain > 1.15
+    )
+
+
+def scheme_std(scheme: str, fan_in: int, fan_out: int, gain: float = RELU_GAIN) -> float:
+    """For one of ``DECLARABLE``. ``gain`` is He's or the orthogonal matrix's."""
+    if scheme.startswith("xavier"):
+        return math.sqrt(2 / (fan_in + fan_out))
+    if scheme == "orthogonal":
+        return gain / math.sqrt(max(fan_in, fan_out))
+    return {"lecun": 1.0, "pytorch_default": 3**-0.5}.get(scheme, gain) / math.sqrt(fan_in)
+
+
+def declared_stds(scheme: str, layer: Layer) -> list[float]:
+    """What a scheme may give this layer, by its true fans or by torch's; the true one first."""
+    gains = [layer.activation.gain, RELU_GAIN] if rectifies(layer) else [RELU_GAIN]
+    fans = [(layer.fan_in, layer.fan_out), stored_fans(layer)][layer.kind == "embedding" :]
+    if layer.kind == "recurrent" and scheme == "pytorch_default":
+        fans = [(layer.fan_out, layer.fan_out)]
+    return [scheme_std(scheme, *pair, gain) for pair in fans for gain in gains]
+
+
+def expected_std(layer: Layer) -> float:
+    """The std that passes a unit signal on at unit size."""
+    if layer.declared_gain is not None:
+        return layer.declared_gain / math.sqrt(layer.fan_in)
+    gain = 1.0 if layer.role == "head" and not rectifies(layer) else layer.activation.gain
+    return gain / math.sqrt(layer.fan_in) / layer.multiplier
+
+
+def suitable_stds(layer: Layer) -> list[float]:
+    """Every textbook choice for its activation."""
+    expected = expected_std(layer)
+    if layer.declared_gain is not None:
+        return [expected]
+    modes = [1 / math.sqrt(layer.fan_in), 1 / math.sqrt(layer.fan_out)]
+    if layer.texture is Texture.ORTHOGONAL:
+        modes.append(1 / math.sqrt(max(layer.tensor.shape[0], stored_fans(layer)[0])))
+    if rectifies(layer):
+        return [gain * mode for gain in (layer.activation.gain, RELU_GAIN) for mode in modes] + [
+            expected
+        ]
+    modes += [
+        scheme_std("xavier", *fans) for fans in ((layer.fan_in, layer.fan_out), stored_fans(layer))
+    ]
+    gains = {"tanh": (1, 5 / 3), "sigmoid": (1, 4), "selu": (1, 0.75), "sin": (1, RELU_GAIN)}
+    unit = expected * math.sqrt(layer.fan_in)
+    return [unit * gain * mode for gain in gains.get(layer.activation.name, (1,)) for mode in modes]
+
+
+def closest_scheme(layer: Layer) -> str | None:
+    """The known scheme that explains a fresh layer's std, if one does."""
+    stats = layer.stats
+    if layer.texture is Texture.ORTHOGONAL:
+        return "orthogonal"
+    if not stats.std or abs(stats.mean) > stats.std:
+        return None
+    sharp = stats.size < 256 and stats.peak < 1.85 * stats.std
+    form = "uniform" if sharp or stats.shape.kurtosis < UNIFORM_KURTOSIS else "normal"
+    candidates = []
+    for fan_in, fan_out in ((layer.fan_in, layer.fan_out), stored_fans(layer)):
+        names = (
+            ["lecun", f"xavier_{form}"]
+            if layer.activation.name == "selu"
+            else [f"xavier_{form}", "lecun"]
+        )
+        names.insert(0 if rectifies(layer) else 2, f"he_{form}")
+        names += ["pytorch_default"] if form == "uniform" else []
+        candidates += [(name, scheme_std(name, fan_in, fan_out)) for name in names]
+    if rectifies(layer):
+        candidates.append((f"he_{form}", expected_std(layer)))
+    if layer.kind == "recurrent" and form == "uniform":
+        candidates.insert(0, ("pytorch_default", scheme_std("pytorch_default", layer.fan_out, 1)))
+    candidates += [
+        (f"he_{form}", RELU_GAIN / math.sqrt(fan)) for fan in (layer.fan_out, stored_fans(layer)[1])
+    ]
+    candidates += [(f"normal({std:g})", std) for std in COMMON_STDS if form == "normal"]
+    # Within the sampling noise, the earlier and likelier scheme wins.
+    noise = 2 / math.sqrt(2 * stats.size)
+    name, std = min(candidates, key=lambda pair: max(abs(math.log(stats.std / pair[1])), noise))
+    return name if near(stats.std, std, stats.size, 0.05) else None

@@ -1,0 +1,202 @@
+"""Fresh or trained: for each layer, each vector and the model.
+
+A matrix that fails the tests of independent draws may be trained or faulty, and one that passes
+may be fresh or briefly trained. Biases and norms settle both, as training moves them at once.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from enum import Enum, auto
+
+import numpy as np
+
+from initaudit.analysis.layers import Layer, Vector
+from initaudit.analysis.statistics import Stats
+from initaudit.analysis.texture import SIGMAS, Texture, irregularity, is_garbage
+from initaudit.model.tensor import Tensor
+
+#: An optimizer step count from which on the weights are no longer an initialization.
+TRAINED_STEPS = 10
+#: Gains spread this far take more training than a matrix can undergo and still look random.
+WELL_TRAINED_GAINS = 0.07
+#: Smaller matrices pass or fail the tests mostly by chance.
+TELLING_SIZE = 256
+
+_LEARNED = (Texture.IRREGULAR, Texture.OUTLIERS, Texture.PATCHY)
+
+
+class Sign(Enum):
+    """What a vector says about training."""
+
+    #: Set to one value, or a few: untouched.
+    EXACT = auto()
+    #: Random in a way that an initializer explains.
+    DRAWN = auto()
+    MOVED = auto()
+
+
+def uniform_edge(stats: Stats) -> bool | None:
+    """For a nearly uniform matrix, whether its edge is still sharp. Training blurs it at once."""
+    shape = stats.shape
+    if stats.size < TELLING_SIZE or shape.zero_share > 0.5 or shape.kurtosis > 2.2 or not stats.std:
+        return None
+    reach = (stats.high - stats.low) / 2 / stats.std * math.sqrt(1 - shape.zero_share)
+    return reach < math.sqrt(3) * (1.003 + SIGMAS * 0.45 / math.sqrt(stats.size))
+
+
+def is_default_bias(stats: Stats, layer: Layer) -> bool:
+    """Whether it fits torch's own U(-b, b) with b = 1/sqrt(fan-in)."""
+    shape = layer.tensor.shape
+    fans = {layer.fan_in, layer.tensor.size // shape[0]}
+    for fan in {layer.fan_out} if layer.kind == "recurrent" else fans:
+        share = stats.peak * math.sqrt(fan)
+        spread = math.log(stats.rms * math.sqrt(3 * fan) or 1e-9) * math.sqrt(stats.size)
+        if 1e-4 ** (1 / stats.size) <= share <= 1.005 and (stats.size < 8 or abs(spread) < 2.5):
+            return True
+    return False
+
+
+def _follows_weights(values: Tensor, layer: Layer) -> bool:
+    """A unit's bias and its weights get the same gradient, times inputs that are rarely centred."""
+    matrix = layer.part_stats[0].matrix
+    if matrix is None or layer.inputs_first or values.size < 16 or len(layer.parts) > 1:
+        return False
+    bias = values.to_host(next(values.chunks(0, values.size, len(matrix.row_sums)))).astype(
+        np.float64
+    )
+    sums = matrix.row_sums[: len(bias)]
+    return bool(
+        abs(bias @ sums) * math.sqrt(len(bias)) > 3.5 * np.linalg.norm(bias) * np.linalg.norm(sums)
+    )
+
+
+def _one_round_draw(biases: Sequence[Stats]) -> bool:
+    """Whether these could all be N(0, s) for one s that a person would type."""
+    count = sum(stats.size for stats in biases)
+    pooled = math.hypot(*(stats.rms * math.sqrt(stats.size / count) for stats in biases))
+    decade = 10 ** round(math.log10(pooled))
+    for std in (decade, 0.02, 0.05, 0.2, 0.5, decade / math.sqrt(3)):
+        errors = [abs(math.log(s.rms / std)) * math.sqrt(2 * s.size) for s in biases]
+        errors += [abs(s.mean) / std * math.sqrt(s.size) for s in biases]
+        overall = abs(math.log(pooled / std)) * math.sqrt(2 * count)
+        if overall < 3 and max(errors) < 3 + math.log10(len(errors)):
+            return True
+    return False
+
+
+def _bias_sign(stats: Stats, layer: Layer) -> Sign:
+    sharp = uniform_edge(layer.part_stats[0])
+    if sharp is not None:
+        return Sign.DRAWN if sharp else Sign.MOVED
+    if layer.texture in _LEARNED:
+        return Sign.MOVED
+    # Training cannot move a bias further than its weights' size and leave them looking random.
+    large = stats.rms > 1.5 * layer.stats.rms or layer.texture is not Texture.RANDOM
+    return Sign.DRAWN if large or is_default_bias(stats, layer) else Sign.MOVED
+
+
+def read_signs(
+    vectors: Mapping[str, Vector], stats: Mapping[str, Stats], tensors: Mapping[str, Tensor]
+) -> dict[str, Sign]:
+    """By name, for each vector that is finite and holds no garbage."""
+    signs = {}
+    for name, vector in vectors.items():
+        own = stats[name]
+        if (
+            own.nans
+            or own.infinities
+            or is_garbage(own)
+            or (own.size == 1 and own.high not in (0, 1))
+        ):
+            continue
+        if own.shape.distinct <= min(4, max(own.size // 4, 1)):
+            signs[name] = Sign.EXACT
+        else:
+            signs[name] = _bias_sign(own, vector.layer) if vector.layer else Sign.MOVED
+    for name, vector in vectors.items():
+        if signs.get(name) is Sign.MOVED and signs.get(vector.partner or "") is Sign.EXACT:
+            signs[name] = Sign.DRAWN
+    doubtful = {
+        name: layer
+        for name, sign in signs.items()
+        if sign is Sign.MOVED and (layer := vectors[name].layer) and layer.texture is Texture.RANDOM
+    }
+    if (
+        doubtful
+        and all(uniform_edge(x.part_stats[0]) is None for x in doubtful.values())
+        and all(irregularity(x.part_stats[0]) < 3.5 for x in doubtful.values())
+        and _one_round_draw([stats[name] for name in doubtful])
+        and not any(_follows_weights(tensors[name], x) for name, x in doubtful.items())
+    ):
+        signs |= dict.fromkeys(doubtful, Sign.DRAWN)
+    return signs
+
+
+def _learned(layer: Layer) -> bool:
+    return layer.texture in _LEARNED or uniform_edge(layer.part_stats[0]) is False
+
+
+def saw_training(layers: Sequence[Layer], signs: Mapping[str, Sign], steps: int | None) -> bool:
+    """Whether the model, or a large part of it, has been trained."""
+    moved, exact = (list(signs.values()).count(sign) for sign in (Sign.MOVED, Sign.EXACT))
+    telling = [layer for layer in layers if layer.tensor.size >= TELLING_SIZE]
+    learned = [
+        layer for layer in telling if _learned(layer) and layer.texture is not Texture.PATCHY
+    ]
+    if not exact:
+        return bool(moved or 4 * len(learned) > len(telling) or (steps or 0) >= TRAINED_STEPS)
+    if moved >= exact or any(signs.get(b) is Sign.MOVED for x in learned for b in x.biases):
+        return True
+    return 2 * len(learned) > len(telling) > 4 * exact
+
+
+def _is_untouched(layer: Layer, signs: Mapping[str, Sign], clear: bool) -> bool:
+    """In a model that saw training. ``clear``: enough of it that it would show in the matrix."""
+    own = {signs.get(name) for name in layer.biases}
+    if Sign.MOVED in own:
+        return False
+    if layer.texture is Texture.ORTHOGONAL or uniform_edge(layer.part_stats[0]):
+        return True
+    if layer.texture is not Texture.RANDOM or _learned(layer):
+        return layer.texture is not Texture.IRREGULAR and own == {Sign.EXACT}
+    if own == {Sign.EXACT}:
+        return True
+    normal = abs(layer.part_stats[0].shape.kurtosis - 3) < SIGMAS * math.sqrt(
+        24 / layer.stats.shape.count
+    )
+    return clear and normal and layer.tensor.size >= TELLING_SIZE and layer.kind != "depthwise"
+
+
+def assign_states(
+    layers: Sequence[Layer], signs: Mapping[str, Sign], gains: Sequence[Stats], trained: bool
+) -> str:
+    """Set each layer's state, and return the model's."""
+    body = [x for x in layers if x.role != "adapter" and x.tensor.size >= TELLING_SIZE]
+    clear = 2 * sum(x.texture in _LEARNED for x in body) > len(body)
+    if trained and not clear and gains:
+        new_head = any(
+            x.role == "head" and signs.get(b) is Sign.EXACT for x in layers for b in x.biases
+        )
+        clear = new_head and min(stats.std for stats in gains) > WELL_TRAINED_GAINS
+    for layer in layers:
+        if layer.texture in (Texture.NON_FINITE, Texture.GARBAGE):
+            layer.state = "corrupt"
+        elif layer.texture is Texture.CONSTANT:
+            layer.state = "constant"
+        elif layer.texture is Texture.STRUCTURED:
+            layer.state = "structured"
+        elif trained and not _is_untouched(layer, signs, clear):
+            layer.state = "trained"
+        elif layer.texture is Texture.PATCHY:
+            layer.state = "corrupt"
+        elif layer.texture is Texture.IRREGULAR and layer.kind == "embedding":
+            layer.state = "trained"
+        else:
+            layer.state = "fresh"
+    states = {layer.state for layer in layers if layer.role != "unused" or len(layers) < 3}
+    if "trained" not in states:
+        return "mixed" if trained and layers else "trained" if trained else "fresh"
+    idle = {x.state for x in layers if x.role not in ("unused", "position")}
+    return "mixed" if "fresh" in idle else "trained"

@@ -1,0 +1,197 @@
+"""The few numbers that are kept of each tensor, condensed from the sums of ``partial``."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from initaudit.analysis.partial import PRINTS, Partial, Sketch
+from initaudit.model.dtypes import FLOAT32, Array
+
+#: Rows count as equal if their projections agree to this share of their norm; float32 sums of
+#: equal rows differ by about 1e-6.
+SAME_ROW = 2e-5
+#: A row this far below the typical norm holds nothing.
+EMPTY_ROW = 1e-6
+#: Neighbouring rows whose norms differ by this factor cannot come from one draw.
+SCALE_JUMP = 10.0
+#: The median of |x| for a standard normal x.
+NORMAL_MEDIAN = 0.6745
+
+
+class Shape(NamedTuple):
+    """The form of the distribution, from a sample."""
+
+    count: int = 0
+    kurtosis: float = 1.0
+    #: The std that the middle half of the nonzero values implies, whatever the tails hold.
+    robust_std: float = 0.0
+    zero_share: float = 0.0
+    denormal_share: float = 0.0
+    distinct: int = 1
+
+
+class Lines(NamedTuple):
+    """The rows, or the columns, of a matrix."""
+
+    total: int
+    #: Variance of the squared norms over their squared mean, without the empty lines.
+    spread: float
+    #: Mean square of the lines' sums, over what independent values of mean zero would give.
+    sum_power: float
+    empty: int
+    #: Nonempty lines that equal an earlier one.
+    copies: int
+    #: Nonempty lines that equal the line just before them.
+    adjacent_copies: int
+    #: Places where the norm jumps by ``SCALE_JUMP`` from one line to the next.
+    jumps: int
+
+
+class Matrix(NamedTuple):
+    """What the sketch says of a matrix."""
+
+    rows: Lines
+    columns: Lines
+    #: Estimates (sum of s^2)^2 / sum of s^4, a lower bound on the effective rank.
+    rank_bound: float
+    #: Sums of the first rows, in units of their expected size.
+    row_sums: Array
+    #: Equal for equal matrices, and almost surely for no others.
+    fingerprint: tuple[float, ...]
+
+    @property
+    def side(self) -> int:
+        """The smaller dimension."""
+        return min(self.rows.total, self.columns.total)
+
+
+class Stats(NamedTuple):
+    """Of a tensor or one part of it. Moments and extremes cover the finite values."""
+
+    size: int
+    nans: int
+    infinities: int
+    mean: float
+    std: float
+    low: float
+    high: float
+    shape: Shape = Shape()
+    matrix: Matrix | None = None
+
+    @property
+    def rms(self) -> float:
+        return math.hypot(self.mean, self.std)
+
+    @property
+    def peak(self) -> float:
+        return max(-self.low, self.high)
+
+    @property
+    def constant(self) -> bool:
+        return self.low == self.high and not (self.nans or self.infinities)
+
+    @property
+    def zero(self) -> bool:
+        return self.constant and self.high == 0
+
+
+def _shape(sample: Array) -> Shape:
+    values = np.sort(sample[np.isfinite(sample)]).astype(np.float64)
+    count = len(values)
+    if not count or values[0] == values[-1]:
+        return Shape(count, zero_share=float(count > 0 and values[0] == 0))
+    tiny = FLOAT32.smallest_normal
+    below, negative, _ = np.searchsorted(values, (-tiny, 0, 0))
+    positive, above = np.searchsorted(values, (0, tiny), "right")
+    zeros = int(positive - negative)
+    nonzero = np.concatenate((values[:negative], values[positive:])) if zeros else values
+    robust = (nonzero[3 * len(nonzero) // 4] / 2 - nonzero[len(nonzero) // 4] / 2) / NORMAL_MEDIAN
+    distinct = 1 + np.count_nonzero(values[1:] != values[:-1])
+    values /= max(-values[0], values[-1])
+    squares = np.square(values - values.sum() / count)
+    kurtosis = count * (squares @ squares) / squares.sum() ** 2
+    denormals = int(above - below) - zeros
+    return Shape(
+        count, float(kurtosis), float(robust), zeros / count, denormals / count, int(distinct)
+    )
+
+
+def _copies(prints: Array, tolerance: Array) -> int:
+    return int(np.count_nonzero((np.abs(prints[1:] - prints[:-1]) <= tolerance[1:]).all(1)))
+
+
+def _lines(squares: Array, sums: Array, prints: Array) -> Lines:
+    count = len(squares)
+    typical = squares.sum() / count
+    if not typical:
+        return Lines(count, 0.0, 0.0, count, 0, 0, 0)
+    jumps = empty = 0
+    if squares.min() * SCALE_JUMP**2 < squares.max():
+        levels = np.log(np.maximum(squares, typical * 1e-200))
+        jumps = int(np.count_nonzero(np.abs(np.diff(levels)) > 2 * math.log(SCALE_JUMP)))
+        filled = squares > typical * EMPTY_ROW**2
+        squares, sums, prints = squares[filled], sums[filled], prints[filled]
+        empty, typical = count - len(squares), squares.mean()
+    relative = squares / typical - 1
+    order = prints[:, 0].argsort()
+    ordered = prints[order]
+    tolerance = SAME_ROW * np.abs(prints).sum(1, keepdims=True)
+    copies = _copies(ordered, tolerance[order])
+    return Lines(
+        count,
+        float(relative @ relative) / max(len(squares) - 1, 1),
+        float(sums @ sums / squares.sum()),
+        empty,
+        copies,
+        _copies(prints, tolerance) if copies else 0,
+        jumps,
+    )
+
+
+def _matrix(sketch: Sketch, scale: float) -> Matrix:
+    row_sums, probes = sketch.row_prints[:, 0], sketch.product[1:]
+    rows = _lines(sketch.row_squares, row_sums, sketch.row_prints[:, 1:])
+    columns = _lines(sketch.column_squares, sketch.product[0], probes[:PRINTS].T)
+    total = float(sketch.row_squares.sum())
+    fourth = float(np.vdot(probes, probes)) / len(probes)
+    bound = min(total * total / fourth, rows.total, columns.total) if fourth else 0.0
+    unit = math.sqrt(total / rows.total) or 1.0
+    fingerprint = (total, scale, *probes[:PRINTS, 0].tolist())
+    return Matrix(rows, columns, bound, (row_sums[:256] / unit).astype(np.float32), fingerprint)
+
+
+def condense(partial: Partial) -> Stats:
+    """The statistics of a part, from the merged sums over all of its rows."""
+    size = partial.finite + partial.nans + partial.infinities
+    mean = partial.mean * partial.scale
+    std = math.sqrt(max(partial.deviations, 0) / max(partial.finite, 1)) * partial.scale
+    if partial.low == partial.high:
+        mean, std = partial.low, 0.0
+    with np.errstate(all="ignore"):
+        shape = _shape(partial.sample)
+        matrix = None if partial.sketch is None else _matrix(partial.sketch, partial.scale)
+    counts = (size, partial.nans, partial.infinities)
+    return Stats(*counts, mean, std, partial.low, partial.high, shape, matrix)
+
+
+def combine(parts: Sequence[Stats]) -> Stats:
+    """The statistics of a tensor, from those of its parts. Only a single part keeps a matrix."""
+    if len(parts) == 1:
+        return parts[0]
+    size = sum(part.size for part in parts)
+    mean = sum(part.mean * (part.size / size) for part in parts)
+    std = math.hypot(*(math.hypot(p.std, p.mean - mean) * math.sqrt(p.size / size) for p in parts))
+    return Stats(
+        size,
+        sum(part.nans for part in parts),
+        sum(part.infinities for part in parts),
+        mean,
+        std,
+        min(part.low for part in parts),
+        max(part.high for part in parts),
+        parts[-1].shape,
+    )

@@ -1,0 +1,145 @@
+"""What a tensor's values look like, judged by themselves."""
+
+from __future__ import annotations
+
+import math
+from enum import StrEnum
+
+from initaudit.analysis.spectrum import Spectrum
+from initaudit.analysis.statistics import Lines, Matrix, Stats
+
+#: Standard errors that a test allows; with thousands of tests per model, four is too few.
+SIGMAS = 5.0
+#: No weight comes near this; random bits pass it in almost a third of their values.
+ABSURD = 1e15
+#: Among 1e12 normal values the largest is 7 stds out.
+OUTLIER_STDS = 12.0
+#: The mean's singular value, over the largest that the random part gives.
+DOMINANT_MEAN = 1.5
+
+
+class Texture(StrEnum):
+    """The first that fits, in this order."""
+
+    NON_FINITE = "non-finite"
+    GARBAGE = "garbage"
+    CONSTANT = "constant"
+    PATCHY = "patchy"
+    #: Few distinct values, or rows of equal norm that are not random: tables, fixed kernels.
+    STRUCTURED = "structured"
+    REPEATED = "repeated"
+    SHIFTED = "shifted"
+    OUTLIERS = "outliers"
+    ORTHOGONAL = "orthogonal"
+    RANDOM = "random"
+    LOW_RANK = "low-rank"
+    #: None of the others, as training leaves a matrix.
+    IRREGULAR = "irregular"
+
+
+def is_garbage(stats: Stats) -> bool:
+    """Whether the values look like integers, pointers or other bytes read as floats."""
+    shape = stats.shape
+    if shape.distinct <= 3:
+        return stats.peak > 0 and shape.denormal_share + shape.zero_share == 1 > shape.zero_share
+    mixed = stats.peak > ABSURD and (
+        shape.denormal_share > 0 or stats.peak > 1e6 * shape.robust_std
+    )
+    return mixed or (shape.denormal_share > 0 and shape.denormal_share + shape.zero_share > 0.95)
+
+
+def _spread_excess(lines: Lines, length: int, kurtosis: float) -> float:
+    """How far the norms vary beyond what independent draws give, in standard errors."""
+    count = lines.total - lines.empty
+    expected = max(kurtosis - 1, 0.5) / length
+    if count < 3:
+        return 0.0
+    error = math.sqrt((2 + 12 / length) / count + 0.0004)
+    return math.log(max(lines.spread / expected, 1e-9)) / error
+
+
+def irregularity(stats: Stats) -> float:
+    """The most that any test of independent draws is off, in standard errors."""
+    matrix = stats.matrix
+    if matrix is None or not matrix.rank_bound:
+        return 0.0
+    rows, columns = matrix.rows, matrix.columns
+    n, m = rows.total - rows.empty, columns.total - columns.empty
+    density = 1 - stats.shape.zero_share
+    kurtosis = min(stats.shape.kurtosis, 3.2 / max(density, 0.01))
+    expected = n * m / (n + m + kurtosis - 2)
+    # The sketch's own noise, and that of the draw.
+    error = math.sqrt(0.3 * min(n, m) / max(n, m) / expected + 2 / (n * m) + 1e-5)
+    return max(
+        math.log(expected / matrix.rank_bound) / error,
+        _spread_excess(rows, m, kurtosis),
+        _spread_excess(columns, n, kurtosis),
+        *(
+            math.log(max(x.sum_power, 1e-9)) / math.sqrt(2 / x.total + 1e-4)
+            for x in (rows, columns)
+        ),
+    )
+
+
+def mean_dominance(stats: Stats, matrix: Matrix) -> float:
+    """The singular value that the mean adds, over the largest of a random matrix of that std."""
+    n, m = matrix.rows.total, matrix.columns.total
+    if abs(stats.mean) * math.sqrt(stats.size) < 2 * SIGMAS * stats.std:
+        return 0.0
+    return (
+        abs(stats.mean) * math.sqrt(n * m) / ((stats.std or 1e-300) * (math.sqrt(n) + math.sqrt(m)))
+    )
+
+
+def _is_repeated(lines: Lines, length: int) -> bool:
+    return length >= 4 and lines.copies >= max(2, 0.2 * lines.total)
+
+
+def _is_orthogonal(matrix: Matrix) -> bool:
+    short = min(matrix.rows, matrix.columns, key=lambda lines: lines.total)
+    spread = (
+        min(matrix.rows.spread, matrix.columns.spread)
+        if matrix.rows.total == matrix.columns.total
+        else short.spread
+    )
+    long = max(matrix.rows.total, matrix.columns.total)
+    return matrix.side > 2 and spread < 0.01 / long and matrix.rank_bound > 0.98 * matrix.side
+
+
+def texture(stats: Stats, spectrum: Spectrum | None = None) -> Texture:
+    """Of one matrix. ``LOW_RANK`` needs its spectrum."""
+    matrix, shape = stats.matrix, stats.shape
+    if is_garbage(stats):
+        return Texture.GARBAGE
+    if stats.nans or stats.infinities:
+        return Texture.NON_FINITE
+    if stats.constant and stats.size > 1:
+        return Texture.CONSTANT
+    if matrix is None:
+        return Texture.RANDOM
+    rows, columns = matrix.rows, matrix.columns
+    if (
+        3 <= rows.jumps <= rows.total // 4
+        and rows.spread > 1
+        and not rows.copies
+        and shape.count >= 256
+    ):
+        return Texture.PATCHY
+    few_values = shape.distinct <= min(8, shape.count // 8) and shape.zero_share > 0.4
+    if few_values or (
+        rows.spread < 0.01 / columns.total
+        and matrix.rank_bound < 0.4 * matrix.side
+        and not rows.copies
+    ):
+        return Texture.STRUCTURED
+    if _is_repeated(rows, columns.total) or _is_repeated(columns, rows.total):
+        return Texture.REPEATED
+    if mean_dominance(stats, matrix) > DOMINANT_MEAN:
+        return Texture.SHIFTED
+    if _is_orthogonal(matrix):
+        return Texture.ORTHOGONAL
+    if stats.peak > OUTLIER_STDS * shape.robust_std > 0 and shape.count >= 256:
+        return Texture.OUTLIERS
+    if spectrum and spectrum.numerical_rank <= matrix.side / 2:
+        return Texture.LOW_RANK
+    return Texture.RANDOM if irregularity(stats) < SIGMAS else Texture.IRREGULAR

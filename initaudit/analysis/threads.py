@@ -1,0 +1,50 @@
+"""Runs array work on every core, with BLAS held to one thread in each."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import TypeVar
+
+T = TypeVar("T")
+
+#: Beyond this, threads only queue for the interpreter lock and for memory.
+MOST_THREADS = 16
+
+
+def _single_blas_thread() -> AbstractContextManager[object]:
+    if os.environ.get("OPENBLAS_NUM_THREADS") == "1":
+        return nullcontext()
+    from threadpoolctl import threadpool_limits
+
+    limit: AbstractContextManager[object] = threadpool_limits(1, "blas")
+    return limit
+
+
+def run_all(work: Callable[[T], None], jobs: Sequence[T]) -> None:
+    """Call ``work`` on each job, in this thread and others. The first error stops them all."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    others = min(cores or 1, MOST_THREADS, len(jobs)) - 1
+    pending = iter(jobs)
+    errors: list[BaseException] = []
+
+    def drain() -> None:
+        try:
+            for job in pending:
+                if errors:
+                    return
+                work(job)
+        except BaseException as error:
+            errors.append(error)
+
+    threads = [threading.Thread(target=drain, daemon=True) for _ in range(others)]
+    with _single_blas_thread() if threads else nullcontext():
+        for thread in threads:
+            thread.start()
+        drain()
+        for thread in threads:
+            thread.join()
+    if errors:
+        raise errors[0]

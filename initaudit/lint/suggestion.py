@@ -1,0 +1,91 @@
+"""Repairs as Python: lines that each run alone, given ``model``, ``torch`` and ``nn``."""
+
+from __future__ import annotations
+
+import keyword
+import math
+from collections.abc import Iterable
+
+from initaudit.analysis.facts import Facts
+from initaudit.analysis.schemes import RELU_GAIN
+from initaudit.lint.repairs import STEP_SIZES, Repair
+from initaudit.lint.stored_repairs import on_stored
+
+#: From this many tensors with the same call on, one loop names them all.
+LOOP_FROM = 5
+
+
+def _key(facts: Facts, name: str) -> str:
+    """The key in the model that the user's code builds, before any wrapper."""
+    key = facts.model.source_names.get(name, name)
+    if facts.model.format == "live":
+        return key
+    return key.replace("_orig_mod.", "").removeprefix("module.")
+
+
+def _access(key: str) -> str:
+    words = key.split(".")
+    if all(
+        word.isascii() and word.isidentifier() and not keyword.iskeyword(word) for word in words
+    ):
+        return f"model.{key}"
+    return f"model.get_parameter({key!a})"
+
+
+def _call(facts: Facts, repair: Repair) -> str:
+    """The call, with ``{}`` for the tensor."""
+    action, value, target = repair.action, repair.value, "{}"
+    layer = facts.layer_named.get(repair.tensor)
+    # An exporter may have transposed the weight; torch's own is (out, in).
+    exported = (
+        layer is not None and layer.inputs_first and repair.tensor in facts.model.source_names
+    )
+    if repair.region:
+        axis = 0 if exported else repair.region.axis
+        target += f"[{':, ' * axis}{repair.region.start}:{repair.region.stop}]"
+    if action == "fill":
+        named = {0: "zeros_", 1: "ones_"}.get(value)  # type: ignore[call-overload]
+        return (
+            f"nn.init.{named}({target})" if named else f"nn.init.constant_({target}, {value:.7g})"
+        )
+    if action == "step_sizes":
+        low, high = (math.log(step) for step in STEP_SIZES)
+        return f"{target}.data.uniform_({low:.4g}, {high:.4g}).exp_().expm1_().log_()"
+    if action == "rescale" and not value:
+        return f"{target}.data.mul_({repair.parameter:.4g})"
+    if action == "orthogonal":
+        return f"{'delta_' if layer and layer.taps > 1 else 'nn.init.'}orthogonal_({target}, gain={value:.4g})"
+    if action == "isometric":
+        return f"isometric_({target}, gain={value:.4g}, tau={repair.parameter:.4g})"
+    if action == "truncated":
+        return f"nn.init.trunc_normal_({target}, std={value:.4g}, a={-2 * value:.4g}, b={2 * value:.4g})"
+    form = "uniform" if action == "uniform" else "normal"
+    if layer and layer.kind != "embedding" and (exported or not layer.inputs_first):
+        gain = value * math.sqrt(layer.fan_in)
+        for name, known in (("relu", RELU_GAIN), ("linear", 1.0)):
+            if math.isclose(gain, known, rel_tol=2e-3) and (
+                layer.taps > 1 or len(layer.tensor.shape) == 2
+            ):
+                return f"nn.init.kaiming_{form}_({target}, nonlinearity={name!r})"
+    if form == "uniform":
+        return (
+            f"nn.init.uniform_({target}, {-value * math.sqrt(3):.4g}, {value * math.sqrt(3):.4g})"
+        )
+    return f"nn.init.normal_({target}, std={value:.4g})"
+
+
+def suggest(facts: Facts, repairs: Iterable[Repair]) -> str:
+    """One line for each repair, in an order that gives the same result."""
+    rounds: dict[str, int] = {}
+    calls: dict[tuple[int, str], list[str]] = {}
+    for repair in on_stored(facts, repairs):
+        key = _key(facts, repair.tensor)
+        rounds[key] = rounds.get(key, -1) + 1
+        calls.setdefault((rounds[key], _call(facts, repair)), []).append(key)
+    lines = []
+    for (_, call), keys in sorted(calls.items(), key=lambda item: item[0][0]):
+        if len(keys) < LOOP_FROM:
+            lines += [call.format(_access(key)) for key in keys]
+        else:
+            lines.append(f"for name in {keys!a}: {call.format('model.get_parameter(name)')}")
+    return "\n".join(lines)

@@ -1,0 +1,95 @@
+"""Zeros stop the signal, or keep a gradient from ever arriving.
+
+## What it finds
+
+Weights and gains that are exactly zero, judged by whether a gradient can reach them. It is an error
+if none ever does: a zero before a ReLU, or two zeros in series. It is a warning if a zero on the
+main path silences the network until it has grown.
+
+A zero that ends a bypassed branch, a zero head and a zero query are deliberate, and pass.
+
+## Why it matters
+
+The gradient of a weight is its input times the gradient at its output. Zeros in series make one of
+the two zero for each other, for good.
+
+## Faulty
+
+```python
+model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
+nn.init.zeros_(model[2].weight)
+nn.init.zeros_(model[2].bias)
+```
+
+## Healthy
+
+Keep one zero at most on each path, at the end of a branch that a skip connection bypasses.
+
+```python
+nn.init.kaiming_normal_(model[2].weight, nonlinearity="relu")
+```
+
+## Source
+
+Zhang et al. 2019, Fixup Initialization; Hu et al. 2021, LoRA.
+"""
+
+from __future__ import annotations
+
+from initaudit.analysis.facts import Facts
+from initaudit.lint.rule import ERROR, WARNING, Audit, Outcomes, count
+
+from ._zeros import never_trained
+
+ORDER = 14
+
+
+def _next_is_zero(facts: Facts, node: int, zeros: dict[str, int]) -> bool:
+    """Then all units get the same gradient, and stay copies of one another."""
+    after = [facts.placement.layer_at.get(i) for i in facts.topology.beyond(node) if i != node]
+    layers = [layer for layer in after if layer]
+    return bool(layers) and all(layer.name in zeros for layer in layers)
+
+
+def check(audit: Audit) -> Outcomes:
+    facts, ahead = audit.facts, audit.facts.topology.ahead
+    zeros = {
+        x.name: x.node for x in audit.layers("constant") if x.stats.zero and x.node is not None
+    }
+    tables = {name for name in zeros if facts.layer_named[name].kind == "embedding"}
+    layers = set(zeros) - tables
+    for name in audit.vectors("gain", "scale"):
+        if facts.stats[name].zero and not facts.vectors[name].offset:
+            zeros[name] = facts.vectors[name].node
+    if not zeros:
+        return
+    asleep = never_trained(facts)
+    main = [
+        name
+        for name, node in zeros.items()
+        if ahead[node].hidden
+        and not ahead[node].bypassed
+        and not facts.predicted[facts.topology.joined(node)].signal
+    ]
+    stuck = [
+        n
+        for n in zeros
+        if n in asleep or (n in layers and n in main and _next_is_zero(facts, zeros[n], zeros))
+    ]
+    if stuck:
+        # Of zeros in series, the last may stay if it ends a branch.
+        inner = [name for name in stuck if ahead[zeros[name]].ends is None] or stuck
+        culprits = [n for n in zeros if n in inner or n in main]
+        yield audit.resetting(
+            ERROR,
+            culprits,
+            f"Every value is zero in {count(culprits, 'tensor')} that no useful gradient can reach, "
+            "so that part of the network never trains.",
+        )
+    elif main:
+        yield audit.resetting(
+            WARNING,
+            main,
+            f"Every value is zero in {count(main, 'tensor')} on the main path. The output ignores "
+            "the input, and earlier layers get no gradient, until the zeros have grown.",
+        )

@@ -1,0 +1,67 @@
+"""Several layers start from the same random draw.
+
+## What it finds
+
+Fresh weights with equal values in layers or experts that are meant to differ. Tied weights, copies
+of trained weights, and a mirrored subtree such as a moving average or a target network pass.
+
+## Why it matters
+
+`copy.deepcopy` and `nn.TransformerEncoder` copy a layer's values with it. Equal layers push the
+signal the same way again and again, and equal experts give a router nothing to choose between.
+
+## Faulty
+
+```python
+model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
+model[2].load_state_dict(model[0].state_dict())
+```
+
+## Healthy
+
+Draw each layer again after copying.
+
+```python
+nn.init.kaiming_normal_(model[2].weight, nonlinearity="relu")
+```
+
+## Source
+
+The warning in the documentation of `nn.TransformerEncoder`.
+"""
+
+from __future__ import annotations
+
+import re
+
+from initaudit.analysis.layers import Layer
+from initaudit.lint.rule import WARNING, Audit, Outcomes, count
+
+ORDER = 16
+#: Smaller matrices may be equal by design.
+SMALLEST = 64
+
+
+def _place(name: str) -> str:
+    """Layers of one stack, and those of one module, share this."""
+    return re.sub(r"\d+", "", name).rpartition(".")[0].rpartition(".")[0]
+
+
+def check(audit: Audit) -> Outcomes:
+    first: dict[object, tuple[Layer, int]] = {}
+    clones: dict[Layer, Layer] = {}
+    for layer in audit.layers():
+        for index, matrix in enumerate(layer.matrices if layer.tensor.size >= SMALLEST else ()):
+            original, part = first.setdefault(
+                (_place(layer.name), matrix.fingerprint), (layer, index)
+            )
+            if original.tensor.identity != layer.tensor.identity or part != index:
+                clones[layer] = original
+    if clones:
+        clone, original = next(iter(clones.items()))
+        yield audit.resetting(
+            WARNING,
+            clones,
+            f"Earlier values are repeated in {count(clones, 'layer')} ({clone.name} repeats "
+            f"{original.name}), where independent draws belong. They all start by doing the same.",
+        )

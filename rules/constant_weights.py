@@ -1,0 +1,63 @@
+"""All weights of a layer have one value.
+
+## What it finds
+
+Weight matrices that are filled with a constant other than zero. It is an error if the next layer is
+constant too, because nothing then tells the units apart. Fixed filters and layers with a single
+input or output pass.
+
+## Why it matters
+
+Units that start equal and get equal gradients stay equal, so the layer has one unit in effect.
+
+## Faulty
+
+```python
+model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
+nn.init.constant_(model[2].weight, 0.01)
+```
+
+## Healthy
+
+Draw the weights at random.
+
+```python
+nn.init.kaiming_normal_(model[2].weight, nonlinearity="relu")
+```
+
+## Source
+
+Goodfellow et al. 2016, Deep Learning, section 8.4.
+"""
+
+from __future__ import annotations
+
+from initaudit.analysis.facts import Facts
+from initaudit.analysis.layers import Layer
+from initaudit.lint.rule import ERROR, WARNING, Audit, Outcomes, count, span
+
+ORDER = 13
+
+
+def _feeds_only_constants(facts: Facts, layer: Layer) -> bool:
+    after = [facts.placement.layer_at.get(i) for i in facts.topology.beyond(layer.node or 0)]
+    states = {other.state for other in after if other and other is not layer}
+    return states == {"constant"}
+
+
+def check(audit: Audit) -> Outcomes:
+    constant = [x for x in audit.layers("constant") if not x.stats.zero]
+    layers = [
+        x for x in constant if x.fan_out > x.taps and (x.fan_in > x.taps or x.role == "token")
+    ]
+    if layers:
+        lasting = any(
+            _feeds_only_constants(audit.facts, x) and not x.ahead.bypassed for x in layers
+        )
+        yield audit.resetting(
+            ERROR if lasting else WARNING,
+            constant,
+            f"All weights equal {span(x.stats.mean for x in constant)} in {count(constant, 'layer')}, "
+            "where random values belong. The units are copies of one another"
+            + (", and training cannot tell them apart." if lasting else " when training starts."),
+        )

@@ -1,0 +1,67 @@
+"""Attention heads have no query and key, or no value.
+
+## What it finds
+
+Attention layers in which the rows of at least one whole head are zero in the value projection, or
+in both the query and the key, while other heads are not. A zero query alone is deliberate, and
+passes.
+
+## Why it matters
+
+A query's gradient is proportional to the key and the key's to the query, so a head with neither
+averages all tokens for ever. A head without values starts with nothing to say.
+
+## Faulty
+
+```python
+model = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
+example = torch.randn(8, 16, 64)
+model.self_attn.in_proj_weight.data[:16] = 0
+model.self_attn.in_proj_weight.data[64:80] = 0
+```
+
+## Healthy
+
+Draw all heads alike.
+
+```python
+nn.init.xavier_uniform_(model.self_attn.in_proj_weight)
+```
+
+## Source
+
+Vaswani et al. 2017, equation 1.
+"""
+
+from __future__ import annotations
+
+from initaudit.analysis.layers import Layer
+from initaudit.analysis.lowering.patterns import USUAL_HEAD_SIZE
+from initaudit.lint.rule import WARNING, Audit, Outcomes, count
+
+ORDER = 20
+
+
+def _empty_units(layer: Layer | None, slot: str) -> int:
+    matrix = layer.stats_of(slot).matrix if layer else None
+    if layer is None or matrix is None:
+        return 0
+    return (matrix.columns if layer.inputs_first else matrix.rows).empty
+
+
+def check(audit: Audit) -> Outcomes:
+    judged, layers, heads = set(audit.layers()), [], 0
+    for node, query, key, value in audit.facts.attentions:
+        size = audit.facts.topology.nodes[node].attrs.get("head_size") or USUAL_HEAD_SIZE
+        blind = min(_empty_units(query, "query"), _empty_units(key, "key")) // size
+        mute = _empty_units(value, "value") // size
+        found = [x for x in [query, key] * bool(blind) + [value] * bool(mute) if x and x in judged]
+        layers += found
+        heads += max(blind, mute) * bool(found)
+    if layers:
+        yield audit.resetting(
+            WARNING,
+            layers,
+            f"All weights are zero for {count(range(heads), 'attention head')}, where random values "
+            "belong. Such a head cannot learn what to attend to.",
+        )

@@ -1,0 +1,49 @@
+"""Ranks hold different values for a tensor that they replicate.
+
+## What it finds
+
+Replicated tensors whose copies differ between ranks, in a collective audit.
+
+## Why it matters
+
+Data parallelism averages gradients, never weights. Replicas that start apart stay apart, and each
+rank computes its gradient for another model.
+
+## Faulty
+
+```python
+model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
+replica = nn.Sequential(nn.Linear(64, 64)).state_dict()  # as if another rank held this
+```
+
+## Healthy
+
+Initialize before wrapping the model, or broadcast from rank 0 afterwards.
+
+```python
+replica = model.state_dict()
+```
+
+## Source
+
+Li et al. 2020, PyTorch Distributed, section 3.
+"""
+
+from __future__ import annotations
+
+from initaudit.lint.remedies import reset
+from initaudit.lint.rule import ERROR, Audit, Outcomes, count
+
+ORDER = 6
+
+
+def check(audit: Audit) -> Outcomes:
+    facts = audit.facts
+    if names := facts.model.diverged:
+        yield audit.finding(
+            ERROR,
+            names,
+            f"The ranks hold different values for {count(names, 'tensor')} that they should share. "
+            "Each rank trains another model.",
+            [reset(facts, name) for name in names if name in facts.tensors],
+        )

@@ -1,0 +1,55 @@
+"""The activation's gain is applied twice.
+
+## What it finds
+
+Layers before a ReLU or a relative whose std is 2 over the root of the fan-in, which is He's std
+times He's gain once more. It passes where a norm cancels the scale.
+
+## Why it matters
+
+`kaiming_normal_` already holds the gain. Multiplying by `calculate_gain` again doubles the signal's
+power in every layer.
+
+## Faulty
+
+```python
+model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
+nn.init.kaiming_normal_(model[2].weight, nonlinearity="relu")
+model[2].weight.data *= nn.init.calculate_gain("relu")
+```
+
+## Healthy
+
+Apply the gain once.
+
+```python
+nn.init.kaiming_normal_(model[2].weight, nonlinearity="relu")
+```
+
+## Source
+
+He et al. 2015, equation 10.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from initaudit.analysis.layers import Layer
+from initaudit.analysis.schemes import RELU_GAIN, rectifies
+from initaudit.lint.rule import Audit, Outcomes
+
+from ._slips import slip_finding, slipped
+
+ORDER = 42
+
+
+def _slips(layer: Layer) -> Iterator[tuple[str, float]]:
+    if rectifies(layer):
+        yield "He's gain applied twice", RELU_GAIN**2 / math.sqrt(layer.fan_in)
+
+
+def check(audit: Audit) -> Outcomes:
+    for slip, layers in slipped(audit, _slips).items():
+        yield slip_finding(audit, slip, layers)

@@ -1,0 +1,69 @@
+"""The first predictions are confident, and wrong.
+
+## What it finds
+
+Fresh heads whose outputs have a large std. It is a warning where the head's own weights are several
+times too large, and else a note.
+
+## Why it matters
+
+With small logits the first loss is ln(classes). With large ones it is many times that, and the
+first steps go to shrinking the weights instead of learning.
+
+## Faulty
+
+```python
+model = nn.Sequential(nn.Linear(64, 512), nn.LayerNorm(512), nn.Linear(512, 10))
+nn.init.normal_(model[2].weight)
+```
+
+## Healthy
+
+Use a std of one over the root of the fan-in for the head, or less.
+
+```python
+nn.init.normal_(model[2].weight, std=0.02)
+```
+
+## Source
+
+Lin et al. 2017, section 4.1.
+"""
+
+from __future__ import annotations
+
+import math
+
+from initaudit.lint.remedies import rescale, rescale_to_health
+from initaudit.lint.rule import NOTE, WARNING, Audit, Outcomes
+
+ORDER = 48
+#: Logits with a std of 5 raise the loss of ten classes from 2.3 to 8.
+THRESHOLDS = {"note_logit_std": 5.0, "warning_logit_std": 10.0}
+#: Below this gain the head only passes on a signal that is already large.
+OVERSIZED = 4.0
+
+
+def check(audit: Audit) -> Outcomes:
+    facts = audit.facts
+    for head in audit.layers():
+        if head.role != "head" or head.node is None or head.fan_out <= head.taps or head.ahead.norm:
+            continue
+        std = facts.flow[head.node].rms * head.multiplier
+        if std < audit.threshold("note_logit_std") or (
+            facts.state != "fresh" and not facts.measured
+        ):
+            continue
+        guilty = head.gain * head.multiplier > OVERSIZED
+        if audit.explained and not guilty:
+            continue
+        classes = head.fan_out // head.taps
+        # The largest logit lies some sqrt(2 ln classes) stds above the right one.
+        loss = max(std * (math.sqrt(2 * math.log(classes)) - 0.55), math.log(classes))
+        yield audit.finding(
+            WARNING if guilty and std > audit.threshold("warning_logit_std") else NOTE,
+            [head],
+            f"The outputs have a std of {std:.2g}, where 1 at most is expected. As logits they give a "
+            f"first loss near {loss:.2g} instead of ln({classes}) = {math.log(classes):.2g}.",
+            [rescale_to_health(facts, head) if guilty else rescale(head, head.stats.std / std)],
+        )

@@ -1,0 +1,80 @@
+"""The depth factor is on a branch's input instead of its output.
+
+## What it finds
+
+Residual branches in which an inner matrix is smaller than the model's usual std by the root of the
+number of branches, while the matrix that writes to the stream is not.
+
+## Why it matters
+
+The factor is meant for the matrices that write to the residual stream. On an inner one it starves
+the activation, and leaves the branch's output layer with the gradient scale of a shallow model.
+
+## Faulty
+
+```python
+class Block(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+blocks = [Block(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 32)) for _ in range(16)]
+model = nn.Sequential(*blocks, nn.Linear(32, 10))
+for block in blocks:
+    nn.init.normal_(block[0].weight, std=0.02 / 16**0.5)
+    nn.init.normal_(block[2].weight, std=0.02)
+```
+
+## Healthy
+
+Scale the last layer of each branch.
+
+```python
+for block in blocks:
+    nn.init.normal_(block[0].weight, std=0.02)
+    nn.init.normal_(block[2].weight, std=0.02 / 16**0.5)
+```
+
+## Source
+
+Radford et al. 2019, section 2.3.
+"""
+
+from __future__ import annotations
+
+import math
+
+from initaudit.analysis.schemes import COMMON_STDS, near
+from initaudit.lint.remedies import rescale
+from initaudit.lint.rule import WARNING, Audit, Outcomes, count
+
+ORDER = 46
+#: With fewer, the factor is too close to those between common schemes.
+FEWEST_BRANCHES = 6
+
+
+def check(audit: Audit) -> Outcomes:
+    branches = len(audit.facts.topology.branches)
+    layers, factor = audit.layers(), math.sqrt(branches)
+    ends = {x.ahead.ends: x for x in layers if x.role == "branch_end" and not x.ahead.cancelled}
+    pairs = [
+        (inner, end)
+        for inner in layers
+        if inner.role == "hidden"
+        and (end := ends.get(inner.ahead.branch))
+        and not inner.ahead.cancelled
+        if near(inner.stats.std * factor, end.stats.std, inner.stats.size)
+        # Only a fixed std is the same for both; fans would explain another ratio.
+        and inner.gain < 0.3
+        and any(near(end.stats.std, std, end.stats.size) for std in COMMON_STDS)
+    ]
+    if branches >= FEWEST_BRANCHES and 4 * len(pairs) >= branches:
+        inner, end = pairs[0]
+        yield audit.finding(
+            WARNING,
+            [layer for pair in pairs for layer in pair],
+            f"In {count(pairs, 'block')} an inner matrix has a std of {inner.stats.std:.2g} and the "
+            f"last one {end.stats.std:.2g}, where the reverse is expected: the factor "
+            f"1/sqrt({branches}) for depth is on the wrong matrix.",
+            [rescale(a, b.stats.std) for pair in pairs for a, b in (pair, pair[::-1])],
+        )

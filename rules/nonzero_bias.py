@@ -1,0 +1,115 @@
+"""Biases do not start at zero.
+
+## What it finds
+
+Fresh biases other than zero. It is a note unless they do harm: a warning where they switch off or
+saturate most of a layer's units, and a warning or an error where they bury the signal. A constant
+on the head (a prior), a forget gate's bias and state-space step sizes are deliberate, and pass.
+
+## Why it matters
+
+A bias is the same for every input. A large one drowns what the input contributes, and a negative
+one before a ReLU switches units off before they have had a gradient.
+
+## Faulty
+
+```python
+model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
+nn.init.constant_(model[2].bias, -5)
+```
+
+## Healthy
+
+Start biases at zero.
+
+```python
+for index in (0, 2, 4):
+    nn.init.zeros_(model[index].bias)
+```
+
+## Source
+
+Goodfellow et al. 2016, Deep Learning, section 8.4; Schoenholz et al. 2017.
+"""
+
+from __future__ import annotations
+
+from initaudit.analysis.facts import Facts
+from initaudit.analysis.state import is_default_bias
+from initaudit.lint.rule import NOTE, WARNING, Audit, Outcomes, count, span
+from initaudit.model.graph import Op
+
+from ._harm import harms
+from .step_size_bias import sets_step_sizes
+
+ORDER = 43
+#: A healthy deep network has up to half of its units off on a batch.
+THRESHOLDS = {"lost_units": 0.8}
+
+
+def _is_deliberate(facts: Facts, name: str) -> bool:
+    layer, stats = facts.vectors[name].layer, facts.stats[name]
+    if layer is None:
+        return False
+    if layer.kind == "recurrent":
+        return stats.shape.distinct == 2 and stats.low == 0
+    return sets_step_sizes(facts, layer) or (
+        layer.role == "head" and stats.constant and stats.mean < 0
+    )
+
+
+def _lost_units(facts: Facts, name: str) -> float:
+    """The share of the next activation's units that the bias switches off or saturates."""
+    layer = facts.vectors[name].layer
+    if (
+        layer is None
+        or layer.node is None
+        or layer.ahead.activation is None
+        or layer.ahead.norm
+        or not layer.ahead.hidden
+    ):
+        return 0.0
+    step = facts.flow.steps[layer.ahead.activation]
+    dominant = facts.stats[name].rms > max(facts.predicted[layer.node].rms, 0.5)
+    # A gate may well be meant to start open or shut.
+    gate = any(
+        facts.topology.nodes[i].op is Op.MULTIPLY
+        for i in facts.topology.consumers[layer.ahead.activation]
+    )
+    return max(step.dead, step.saturated) if dominant and not gate else 0.0
+
+
+def _describe(facts: Facts, names: list[str]) -> str:
+    stats = [facts.stats[name] for name in names]
+    if all(s.constant for s in stats):
+        return f"The value is {span(s.mean for s in stats)} in {count(names, 'bias')}, where 0 is expected."
+    layers = [facts.vectors[name].layer for name in names]
+    default = all(x and is_default_bias(s, x) for s, x in zip(stats, layers, strict=True))
+    origin = " (PyTorch's default)" if default else ""
+    return f"The RMS is {span(s.rms for s in stats)}{origin} in {count(names, 'bias')}, where 0 is expected."
+
+
+def check(audit: Audit) -> Outcomes:
+    facts = audit.facts
+    names = [
+        n for n in audit.vectors("bias") if not facts.stats[n].zero and not _is_deliberate(facts, n)
+    ]
+    for harm in harms(audit, "biases"):
+        yield audit.finding(
+            harm.severity,
+            harm.tensors,
+            f"{_describe(facts, harm.tensors)} {harm.effect}",
+            harm.repairs,
+        )
+        named = set(harm.tensors)
+        names = [name for name in names if name not in named]
+    lost = {
+        n: share for n in names if (share := _lost_units(facts, n)) > audit.threshold("lost_units")
+    }
+    if lost:
+        effect = f"{span(100 * share for share in lost.values())}% of the units are then off or saturated for every input."
+        yield audit.resetting(WARNING, lost, f"{_describe(facts, list(lost))} {effect}")
+    if names := [name for name in names if name not in lost]:
+        yield audit.resetting(
+            NOTE, names, f"{_describe(facts, names)} No harm is predicted from it."
+        )

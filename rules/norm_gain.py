@@ -1,0 +1,69 @@
+"""A norm's gain is far from one.
+
+## What it finds
+
+Fresh gains that are drawn around zero, that are zero in some channels, or that are small or large
+enough to harm the signal. A norm that adds one to its stored gain, but is filled with ones as well.
+Small gains that end a bypassed branch are deliberate, and pass.
+
+## Why it matters
+
+A gain near zero silences its channel and scales down the gradient of all that comes before it. It
+is often the result of one rule for all weights that catches the norms too.
+
+## Faulty
+
+```python
+model = nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Linear(64, 10))
+nn.init.normal_(model[1].weight, std=0.02)
+```
+
+## Healthy
+
+Start gains at one, or at zero where the norm adds one itself.
+
+```python
+nn.init.ones_(model[1].weight)
+```
+
+## Source
+
+Ioffe and Szegedy 2015; Goyal et al. 2017 for gains that end a branch.
+"""
+
+from __future__ import annotations
+
+from initaudit.lint.rule import WARNING, Audit, Outcomes, count, span
+
+from ._harm import harms
+
+ORDER = 45
+THRESHOLDS = {"zero_share": 0.1}
+
+
+def _fault(audit: Audit, name: str) -> str:
+    vector, stats = audit.facts.vectors[name], audit.facts.stats[name]
+    if vector.offset:
+        doubled = vector.offset == 1 and stats.constant and stats.mean == 1
+        return "is 1, and the norm adds 1 more, so every such norm doubles its output" * doubled
+    if audit.facts.topology.ahead[vector.node].ends is not None or stats.constant:
+        return ""
+    if abs(stats.mean) < stats.std / 2 and stats.size >= 8:
+        return "is drawn around 0 instead of 1, so channels are suppressed and flipped at random"
+    if stats.shape.zero_share >= audit.threshold("zero_share"):
+        return "is 0 instead of 1 in many channels, so those are silent"
+    return ""
+
+
+def check(audit: Audit) -> Outcomes:
+    facts, faults = audit.facts, dict[str, list[str]]()
+    for name in audit.vectors("gain"):
+        faults.setdefault(_fault(audit, name), []).append(name)
+    sound = set(faults.pop("", ()))
+    for fault, names in faults.items():
+        yield audit.resetting(WARNING, names, f"In {count(names, 'norm')} the gain {fault}.")
+    for harm in harms(audit, "gains"):
+        if names := [n for n in harm.tensors if n in sound or facts.vectors[n].role != "gain"]:
+            sizes = span(facts.stats[name].rms for name in names)
+            message = f"The gain is {sizes} in {count(names, 'place')}, where 1 is expected. {harm.effect}"
+            yield audit.resetting(harm.severity, names, message)

@@ -1,0 +1,96 @@
+"""Query, key or value weights are too large.
+
+## What it finds
+
+Fresh attention projections with a std above 1.5 over the root of the width. It is a note while the
+logits stay moderate, a warning once they saturate the softmax, and an error where several layers
+are far into saturation.
+
+## Why it matters
+
+The logits grow with the product of the query's and the key's size. A saturated softmax attends to
+one arbitrary token and passes almost no gradient back. Taking the fan from the head size instead of
+the width is a common cause.
+
+## Faulty
+
+```python
+model = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
+example = torch.randn(8, 16, 64)
+nn.init.normal_(model.self_attn.in_proj_weight, std=0.5)
+```
+
+## Healthy
+
+Use a std of one over the root of the width, or less.
+
+```python
+nn.init.xavier_uniform_(model.self_attn.in_proj_weight)
+```
+
+## Source
+
+Vaswani et al. 2017, section 3.2.1; Zhai et al. 2023, on attention entropy collapse. The thresholds
+come from the training runs of `benchmarks/quality.py`.
+"""
+
+from __future__ import annotations
+
+import math
+
+from initaudit.analysis.layers import Attention, Layer
+from initaudit.analysis.placement import SLOTS
+from initaudit.analysis.schemes import tolerance
+from initaudit.lint.remedies import rescale
+from initaudit.lint.rule import ERROR, NOTE, WARNING, Audit, Outcomes, count, span
+
+ORDER = 41
+#: At a std of 6 the largest of 16 logits takes nine tenths of the weight.
+THRESHOLDS = {"gain": 1.5, "warning_logit_std": 6.0, "error_logit_std": 200.0, "error_layers": 4}
+
+
+def _oversized(
+    audit: Audit, attention: Attention, judged: set[Layer]
+) -> dict[tuple[Layer, int | None], float]:
+    """The gain of each oversized projection, by layer and part."""
+    found = {}
+    for slot, layer in zip(SLOTS, (attention.query, attention.key, attention.value), strict=True):
+        if layer is not None and layer in judged:
+            stats = layer.stats_of(slot)
+            gain = stats.std * math.sqrt(layer.fan_in)
+            if gain > audit.threshold("gain") * math.exp(tolerance(stats.size, 0) / 2):
+                found[layer, layer.part(slot)] = gain
+    return found
+
+
+def check(audit: Audit) -> Outcomes:
+    facts = audit.facts
+    judged = {layer for layer in facts.layers if layer.fresh}
+    limit = audit.threshold("warning_logit_std")
+    for harmful in (True, False):
+        gains, logits, sure = {}, [], True
+        for attention in facts.attentions:
+            std = facts.flow.steps[attention.node].logit_std
+            found = _oversized(audit, attention, judged)
+            named = any(layer.name in audit.explained for layer, _ in found)
+            causal = any(x in (attention.query, attention.key) for x, _ in found) and not named
+            if found and (std > limit and causal) == harmful:
+                gains |= found
+                logits.append(std)
+                sure &= facts.doubts[attention.node] is None
+        if not gains:
+            continue
+        far = [std for std in logits if std > audit.threshold("error_logit_std")]
+        fatal = sure and len(far) >= audit.threshold("error_layers")
+        effect = (
+            "The softmax is saturated, and passes little gradient back."
+            if harmful
+            else "That alone is predicted to do no harm."
+        )
+        yield audit.finding(
+            (ERROR if fatal else WARNING) if harmful else NOTE,
+            [layer for layer, _ in gains],
+            f"The std is {span(gains.values())} times 1/sqrt(width) in {count(gains, 'projection')}, where "
+            f"1 is expected, and the attention logits have a std of {span(logits)}. {effect}",
+            [rescale(layer, layer.fan_in**-0.5, part) for layer, part in gains],
+        )

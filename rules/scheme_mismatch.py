@@ -1,0 +1,116 @@
+"""The weights' scale does not suit the activation.
+
+## What it finds
+
+Fresh layers whose std is not a textbook choice for the activation that they feed: He for ReLU and
+its relatives, Xavier or LeCun for tanh, sigmoid and SELU. The severity follows the consequence. It
+is a note where a norm cancels the scale or the network is too shallow for it to add up, and a
+warning or an error where the signal vanishes, explodes or turns chaotic.
+
+## Why it matters
+
+Each layer multiplies the signal's size by a factor, and the factors compound. Xavier before a ReLU
+gives 0.71, which is 0.35 after three layers and 0.001 after twenty.
+
+## Faulty
+
+```python
+layers = [nn.Linear(64, 64, bias=False) for _ in range(20)]
+for layer in layers:
+    nn.init.xavier_normal_(layer.weight)
+model = nn.Sequential(*(part for layer in layers for part in (layer, nn.ReLU())))
+```
+
+## Healthy
+
+Use the gain of the activation.
+
+```python
+for layer in layers:
+    nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
+```
+
+## Source
+
+He et al. 2015; Glorot and Bengio 2010; Klambauer et al. 2017.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+
+from initaudit.analysis.layers import Layer
+from initaudit.analysis.placement import SLOTS
+from initaudit.analysis.schemes import expected_std, near, suitable_stds
+from initaudit.lint.remedies import rescale_to_health
+from initaudit.lint.rule import NOTE, Audit, Outcomes, count, span
+
+from ._harm import harms
+
+ORDER = 40
+#: Xavier lies 13% below He for a layer that narrows threefold.
+THRESHOLDS = {"tolerance": 0.07}
+#: A layer without an activation is off the textbook only beyond this factor.
+LINEAR_SLACK = 1.6
+
+
+def _is_off(layer: Layer, floor: float) -> bool:
+    if (
+        layer.kind in ("embedding", "recurrent")
+        or layer.standardized
+        or layer.role in ("adapter", *SLOTS, "qkv")
+    ):
+        return False
+    std, stds = layer.stats.std, suitable_stds(layer)
+    if any(near(std, target, layer.stats.size, floor) for target in stds) or not std:
+        return False
+    if layer.declared_gain is not None:
+        return True
+    # Heads and branch ends are made small on purpose.
+    if layer.activation.slope is not None or layer.role in ("head", "branch_end"):
+        return std > LINEAR_SLACK * max(stds)
+    return True
+
+
+def _describe(layers: list[Layer]) -> str:
+    commonest = Counter(x.scheme for x in layers).most_common(1)[0][0]
+    fed = Counter(x.activation.name for x in layers).most_common(1)[0][0]
+    return (
+        f"The std is {span(x.stats.std for x in layers)}{f' ({commonest})' if commonest else ''} in "
+        f"{count(layers, 'layer')}, where {'a linear output' if fed == 'none' else fed} calls for "
+        f"{span(expected_std(x) for x in layers)}."
+    )
+
+
+def _why_harmless(audit: Audit, layers: list[Layer]) -> str:
+    if all(x.ahead.cancelled for x in layers):
+        return "A norm cancels the scale, so no harm is predicted."
+    if all(x.ahead.cancelled or x.ahead.bypassed for x in layers):
+        return "Skip connections carry the signal past, so no harm is predicted."
+    power = sum(
+        math.log10(x.stats.std / expected_std(x))
+        for x in layers
+        if not (x.ahead.cancelled or x.ahead.bypassed)
+    )
+    factor = f"Together they scale the signal by about {10 ** max(min(power, 99), -99):.2g}"
+    return f"{factor}, which does no harm at this depth." if abs(power) < 3 else f"{factor}."
+
+
+def check(audit: Audit) -> Outcomes:
+    facts, named = audit.facts, set()
+    for harm in harms(audit, "weights"):
+        layers = [facts.layer_named[name] for name in harm.tensors]
+        named.update(layers)
+        yield audit.finding(
+            harm.severity, layers, f"{_describe(layers)} {harm.effect}", harm.repairs
+        )
+    if layers := [
+        x for x in audit.layers() if x not in named and _is_off(x, audit.threshold("tolerance"))
+    ]:
+        message = f"{_describe(layers)} {_why_harmless(audit, layers)}"
+        yield audit.finding(NOTE, layers, message, [rescale_to_health(facts, x) for x in layers])
+    if facts.state == "trained":
+        yield audit.skip(
+            "the weights are trained, so their scale, biases and signal are not judged"
+        )

@@ -1,0 +1,89 @@
+"""A state-space layer starts with step sizes that are far too large.
+
+## What it finds
+
+The bias of the projection that sets a selective scan's step sizes, if it is near zero. It is found
+by its place (a softplus whose result scales an exponent), or else by its name.
+
+## Why it matters
+
+The bias is meant to spread the steps between 0.001 and 0.1. At zero they are 0.7, and the state
+forgets within a few tokens. A blanket pass that zeroes every bias is the usual cause.
+
+## Faulty
+
+```python
+class Decay(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.step, self.rate = nn.Linear(32, 32), nn.Parameter(torch.ones(32))
+
+    def forward(self, x):
+        return x * torch.exp(-nn.functional.softplus(self.step(x)) * self.rate)
+
+
+model = Decay()
+```
+
+## Healthy
+
+Leave this bias out of such a pass.
+
+```python
+model.step.bias.data.uniform_(-6.9, -2.3)
+```
+
+## Source
+
+Gu and Dao 2023, Mamba, section 3.6.
+"""
+
+from __future__ import annotations
+
+import math
+
+from initaudit.analysis.facts import Facts
+from initaudit.analysis.layers import Layer
+from initaudit.lint.repairs import STEP_SIZES, Repair
+from initaudit.lint.rule import WARNING, Audit, Outcomes, count, span
+from initaudit.model.graph import Op
+
+ORDER = 25
+#: softplus(-1) is 0.31, three times the largest step that is meant.
+THRESHOLDS = {"bias": -1.0}
+#: Where there is no graph.
+NAMES = ("dt_proj", "dt_projs")
+
+
+def sets_step_sizes(facts: Facts, layer: Layer) -> bool:
+    if facts.structure != "graph":
+        return any(word in NAMES for word in layer.name.split("."))
+    if layer.activation.name != "softplus" or layer.ahead.activation is None:
+        return False
+    after = (facts.topology.nodes[i] for i in facts.topology.beyond(layer.ahead.activation))
+    # exp is the function whose value and slope at zero are both one.
+    functions = [node.attrs["activation"] for node in after if node.op is Op.FUNCTION]
+    return any(
+        f.slope is None and f.at_zero == 1 and abs(abs(f.slope_at_zero) - 1) < 1e-3
+        for f in functions
+    )
+
+
+def check(audit: Audit) -> Outcomes:
+    facts = audit.facts
+    names = [
+        name
+        for name in audit.vectors("bias")
+        if (layer := facts.vectors[name].layer)
+        and facts.stats[name].mean > audit.threshold("bias")
+        and sets_step_sizes(facts, layer)
+    ]
+    if names:
+        steps = span(math.log1p(math.exp(min(facts.stats[name].mean, 30))) for name in names)
+        yield audit.finding(
+            WARNING,
+            names,
+            f"The step size is about {steps} in {count(names, 'layer')}, where {STEP_SIZES[0]} to "
+            f"{STEP_SIZES[1]} is expected. The state forgets within a few tokens.",
+            [Repair(name, "step_sizes") for name in names],
+        )

@@ -1,0 +1,56 @@
+"""Rows of an embedding are empty.
+
+## What it finds
+
+Token tables in which several rows are zero or a million times smaller than the rest. A single such
+row is taken for padding, and passes.
+
+## Why it matters
+
+Reserved or added tokens that were never trained all get the same vector. A norm then blows up their
+gradient, which often ends in NaN once fine-tuning uses them.
+
+## Faulty
+
+```python
+model = nn.Sequential(nn.Embedding(100, 64), nn.Linear(64, 10))
+model[0].weight.data[-8:] = 0
+example = torch.randint(100, (8, 16))
+```
+
+## Healthy
+
+Start new rows at the mean of the trained ones.
+
+```python
+model[0].weight.data[-8:] = model[0].weight.data[:-8].mean(0)
+```
+
+## Source
+
+Hewitt 2021, Initializing New Word Embeddings for Pretrained Language Models.
+"""
+
+from __future__ import annotations
+
+from initaudit.lint.rule import WARNING, Audit, Outcomes
+
+ORDER = 24
+#: Tables have a padding row, and some a second reserved one.
+THRESHOLDS = {"rows": 3}
+
+
+def check(audit: Audit) -> Outcomes:
+    for table in audit.facts.layers:
+        if table.role != "token" or table.state not in ("fresh", "trained") or not table.matrices:
+            continue
+        rows = table.matrices[0].rows
+        if rows.empty >= audit.threshold("rows") and table.name not in audit.explained:
+            message = (
+                f"{rows.empty} of {rows.total} rows are empty, where one for padding is expected. "
+                "Those tokens look alike, and a norm blows up their gradient."
+            )
+            if table.fresh:
+                yield audit.resetting(WARNING, [table], message)
+            else:
+                yield audit.finding(WARNING, [table], message, unfixable="the table is trained")

@@ -1,0 +1,65 @@
+"""A tensor holds leftover memory instead of an initialization.
+
+## What it finds
+
+Values that look like integers or pointers read as floats (denormals beside huge numbers), and fresh
+matrices whose scale jumps between stretches of rows, as the remains of other tensors do.
+
+## Why it matters
+
+`torch.empty`, `to_empty` and a checkpoint with missing keys all leave memory as it was found. The
+values are often finite, so no NaN check sees them, and they differ from run to run.
+
+## Faulty
+
+```python
+model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
+leftovers = torch.randint(-(2**31), 2**31, (64, 64), dtype=torch.int32)
+model[2].weight.data.copy_(leftovers.view(torch.float32))
+```
+
+## Healthy
+
+Initialize every tensor after it is allocated.
+
+```python
+nn.init.kaiming_normal_(model[2].weight, nonlinearity="relu")
+```
+
+## Source
+
+The documentation of `torch.empty` and `torch.nn.utils.skip_init`.
+"""
+
+from __future__ import annotations
+
+from initaudit.analysis.texture import ABSURD, Texture, is_garbage
+from initaudit.lint.rule import ERROR, Audit, Outcomes, count
+
+ORDER = 10
+
+
+def check(audit: Audit) -> Outcomes:
+    facts = audit.facts
+    patchy = {
+        layer.name
+        for layer in facts.layers
+        if layer.state == "corrupt" and layer.texture is Texture.PATCHY
+    }
+    names = [
+        name
+        for name, stats in facts.stats.items()
+        if name not in audit.explained
+        and facts.is_parameter(name)
+        and (
+            name in patchy or (is_garbage(stats) and (facts.is_fresh(name) or stats.peak > ABSURD))
+        )
+    ]
+    if names:
+        peak = max(facts.stats[name].peak for name in names)
+        yield audit.resetting(
+            ERROR,
+            names,
+            f"Values of wildly different sizes, up to {peak:.2g}, fill {count(names, 'tensor')}, "
+            "where one distribution belongs. The memory was allocated but never written.",
+        )

@@ -1,0 +1,64 @@
+"""The weights' scale comes from the wrong fan.
+
+## What it finds
+
+A std that matches no scheme, but does match He's or LeCun's formula with a slip: a fan-out that
+counts the channels of all groups, a fan-in without the kernel's size, or the variance used as the
+std. It passes where a norm cancels the scale.
+
+## Why it matters
+
+The layer is off by the root of the forgotten factor, which is 8 for a depthwise convolution of 64
+channels. `torch.nn.init` knows nothing of groups, so `mode="fan_out"` makes this slip by itself.
+
+## Faulty
+
+```python
+model = nn.Sequential(nn.Conv2d(64, 64, 3, groups=64), nn.ReLU(), nn.Conv2d(64, 10, 1))
+nn.init.kaiming_normal_(model[0].weight, mode="fan_out")
+example = torch.randn(4, 64, 8, 8)
+```
+
+## Healthy
+
+Take the fan from the inputs that one unit really has.
+
+```python
+nn.init.kaiming_normal_(model[0].weight, mode="fan_in")
+```
+
+## Source
+
+He et al. 2015, section 2.2.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from initaudit.analysis.layers import Layer
+from initaudit.analysis.schemes import RELU_GAIN
+from initaudit.lint.rule import Audit, Outcomes
+
+from ._slips import slip_finding, slipped
+
+ORDER = 42
+
+
+def _slips(layer: Layer) -> Iterator[tuple[str, float]]:
+    for gain in (RELU_GAIN, 1.0):
+        if layer.groups > 1 and layer.kind != "transposed_conv":
+            yield (
+                "a fan-out that ignores the groups",
+                gain / math.sqrt(layer.fan_out * layer.groups),
+            )
+        if layer.taps > 1 and layer.kind == "conv":
+            yield "a fan-in without the kernel's size", gain / math.sqrt(layer.fan_in / layer.taps)
+        if layer.role == "hidden":
+            yield "the variance used as the std", gain * gain / layer.fan_in
+
+
+def check(audit: Audit) -> Outcomes:
+    for slip, layers in slipped(audit, _slips).items():
+        yield slip_finding(audit, slip, layers)
