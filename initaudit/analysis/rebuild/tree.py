@@ -1,0 +1,166 @@
+"""The tree of modules that keys and ``Model.modules`` spell."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from initaudit.analysis.rebuild import names
+from initaudit.model.network import Model
+
+#: Deeper paths are flattened, which bounds every recursion over the tree.
+MAX_DEPTH = 24
+
+Shape = tuple[int, ...]
+
+
+class Job(Enum):
+    """What a unit does."""
+
+    GROUP = auto()
+    LINEAR = auto()
+    CONV = auto()
+    EMBEDDING = auto()
+    RECURRENT = auto()
+    NORM = auto()
+    SCALE = auto()
+    ACTIVATION = auto()
+    #: Parameterless and anonymous: an activation, a dropout or a pool.
+    SLOT = auto()
+    PASSIVE = auto()
+
+
+LAYERS = (Job.LINEAR, Job.CONV, Job.EMBEDDING, Job.RECURRENT)
+
+
+class Stored(NamedTuple):
+    key: str
+    shape: Shape
+
+
+class Unit:
+    """A module. ``leaves.classify`` sets its job and widths, from the leaves upwards."""
+
+    job = Job.GROUP
+    #: Channels in and out, or 0. For a grouped convolution, ``width_in`` is that of one group.
+    width_in = 0
+    width_out = 0
+    weight: Stored | None = None
+    bias: Stored | None = None
+    #: Rows are inputs: an (in, out) matrix or a transposed convolution.
+    inputs_first = False
+    #: The first and the last leaf within that have a width.
+    entry: Unit | None = None
+    exit: Unit | None = None
+    #: Counts and flags over the whole subtree.
+    layers = 0
+    has_slots = False
+    has_attention = False
+    has_blocks = False
+    #: Its own children include the projections of attention.
+    attends = False
+    #: A slot that only a gap in the numbering shows.
+    implied = False
+    follows_projection = False
+    closing_norm: bool | None = None
+    forks: set[int] | None = None
+    node: int | None = None
+    entry_width = 0
+
+    def __init__(self, name: str, path: str, parent: Unit | None) -> None:
+        self.name, self.path, self.parent = name, path, parent
+        self.word = names.word(name)
+        self.kind = ""
+        self.attrs: Mapping[str, Any] = {}
+        self.tensors: dict[str, Stored] = {}
+        self.named: dict[str, Unit] = {}
+        self.children: list[Unit] = []
+        self.adapters: list[tuple[Stored, Stored]] = []
+
+    def __repr__(self) -> str:
+        return f"{self.path}: {self.job.name} {self.width_in}->{self.width_out}"
+
+    def child(self, name: str) -> Unit:
+        if name not in self.named:
+            self.named[name] = Unit(name, f"{self.path}.{name}" if self.path else name, self)
+            self.children.append(self.named[name])
+        return self.named[name]
+
+    def is_a(self, words: names.Words) -> bool:
+        """By its name or its class."""
+        return self.word in words or (bool(self.kind) and names.word(self.kind) in words)
+
+    def find(self, words: names.Words) -> Unit | None:
+        """The first child of such a name that holds a layer."""
+        return next((c for c in self.children if c.layers and c.word in words), None)
+
+    def tensor(self, spellings: tuple[str, ...]) -> Stored | None:
+        return next((self.tensors[name] for name in spellings if name in self.tensors), None)
+
+    def leaves(self) -> Iterator[Unit]:
+        pending = [self]
+        while pending:
+            unit = pending.pop()
+            if unit.job is Job.GROUP:
+                pending += reversed(unit.children)
+            else:
+                yield unit
+
+    @property
+    def is_list(self) -> bool:
+        """Whether its children are numbered, as those of a ``Sequential`` or a ``ModuleList``."""
+        return all(child.name.isdecimal() for child in self.children)
+
+    @property
+    def is_sequence(self) -> bool:
+        """Whether its class says that it runs its children in order, and nothing else."""
+        return names.word(self.kind) in names.SEQUENCE_CLASS
+
+    @property
+    def is_pointwise(self) -> bool:
+        return self.weight is not None and all(n == 1 for n in self.weight.shape[2:])
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.job is Job.CONV and self.weight is not None and self.weight.shape[1] == 1
+
+    def takes(self, width: int) -> bool:
+        """Whether its first leaf can be fed this many channels."""
+        leaf = self.entry
+        if leaf is None or leaf.width_in == width:
+            return True
+        if leaf.job is not Job.CONV or leaf.is_pointwise or "groups" in leaf.attrs or not width:
+            return False
+        groups, rest = divmod(width, leaf.width_in)
+        # Grouped kernels keep the width, unless they are depthwise and multiply it.
+        keeps = leaf.width_out == width or (leaf.width_in == 1 and leaf.width_out % groups == 0)
+        return not rest and keeps and not leaf.inputs_first
+
+
+def _unit_at(root: Unit, path: str, known: dict[str, Unit | None]) -> Unit | None:
+    if path not in known:
+        segments = [s for s in path.split(".", 4 * MAX_DEPTH) if s not in names.WRAPPERS]
+        segments[MAX_DEPTH:] = [".".join(segments[MAX_DEPTH:])] if segments[MAX_DEPTH:] else []
+        unit = root
+        if not names.NO_LAYERS.isdisjoint(segments):
+            return None
+        for segment in segments:
+            unit = unit.child(segment)
+        known[path] = unit
+    return known[path]
+
+
+def build_tree(model: Model, shapes: Mapping[str, Shape]) -> Unit:
+    """The root. Modules that hold none of ``shapes`` stay, since they may be activations."""
+    root = Unit("", "", None)
+    known: dict[str, Unit | None] = {"": root}
+    for path, module in model.modules.items():
+        if unit := _unit_at(root, path, known):
+            # A wrapper comes before what it wraps, so the inner class wins.
+            unit.kind, unit.attrs = module.kind.removeprefix("Parametrized"), module.attrs
+    for key, shape in shapes.items():
+        path, _, name = key.rpartition(".")
+        if 0 not in shape and (unit := _unit_at(root, path, known)):
+            unit.tensors[name] = Stored(key, shape)
+    return root
