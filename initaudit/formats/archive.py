@@ -101,6 +101,7 @@ class Archive:
         data = span.part(header + LOCAL.size + sum(skipped), packed)
         if method == DEFLATED:
             data = DeflatedSpan(data, size)
+        data.archive = span
         self.members[name] = Member(
             data, crc, flags, span.offset + header, span.offset + start + at
         )

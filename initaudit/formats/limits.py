@@ -17,7 +17,10 @@ class Limit(NamedTuple):
 
     def check(self, amount: int, path: object) -> None:
         if amount > self.most:
-            raise ReadError(f"{path} is past the limit of {self.most:,} {self.what}.")
+            raise self.error(path)
+
+    def error(self, path: object) -> ReadError:
+        return ReadError(f"{path} is past the limit of {self.most:,} {self.what}.")
 
 
 #: A safetensors header (that library's own limit), a JSON file or a zip's directory.
@@ -25,9 +28,11 @@ HEADER_BYTES = Limit(100_000_000, "bytes in a header")
 #: A tensor takes about 150 bytes and 25 steps of a pickle.
 PICKLE_BYTES = Limit(256 * MIB, "bytes in a pickle")
 PICKLE_STEPS = Limit(10_000_000, "steps in a pickle")
+CODE_BYTES = Limit(32 * MIB, "bytes of TorchScript code")
 NESTING = Limit(100, "levels of nesting")
-#: Visits of containers and their entries. One that is shared counts each time it is reached.
-ENTRIES = Limit(4_000_000, "nested entries")
+#: Values in a JSON file; attributes of all modules; entries of a checkpoint's containers.
+ENTRIES = Limit(5_000_000, "entries")
+MODULES = Limit(500_000, "modules")
 NAME_BYTES = Limit(256 * MIB, "characters in all names")
 TENSORS = Limit(500_000, "tensors")
 #: NumPy allows 64, and the analysis adds a few.
@@ -40,3 +45,22 @@ GRAPH_NODES = Limit(1_000_000, "nodes in a graph")
 #: may take this many times the bytes of their files to read, plus the allowance.
 CLAIM_FACTOR = 16
 CLAIM_ALLOWANCE = 512 * MIB
+
+
+def check_claim(claimed: int, held: int, path: object) -> None:
+    if claimed > CLAIM_FACTOR * held + CLAIM_ALLOWANCE:
+        raise ReadError(
+            f"{path} claims more data than it holds: {claimed:,} bytes to read, "
+            f"from {held:,} bytes on disk."
+        )
+
+
+class Budget:
+    """A running total that must stay within a limit."""
+
+    def __init__(self, limit: Limit, path: object) -> None:
+        self._limit, self._path, self._spent = limit, path, 0
+
+    def spend(self, amount: int) -> None:
+        self._spent += amount
+        self._limit.check(self._spent, self._path)

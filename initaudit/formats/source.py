@@ -21,7 +21,7 @@ ReadInto = Callable[[Any, int], None]
 class Span:
     """``size`` bytes of a file, from ``offset``. No descriptor is held between reads."""
 
-    __slots__ = ("file", "offset", "size")
+    __slots__ = ("archive", "file", "offset", "size")
 
     #: The most bytes that a jump to a position can cost.
     seek_cost = 0
@@ -30,6 +30,8 @@ class Span:
         self.file = file
         self.offset = offset
         self.size = size
+        #: The zip archive that this is (part of) a member of, and whose checksums cover it.
+        self.archive: Span | None = None
 
     def require(self, start: int, size: int) -> None:
         if start < 0 or size < 0 or start + size > self.size:
@@ -38,7 +40,9 @@ class Span:
     def part(self, start: int, size: int) -> Span:
         """A range within this one, which must not be deflated."""
         self.require(start, size)
-        return Span(self.file, self.offset + start, size)
+        part = Span(self.file, self.offset + start, size)
+        part.archive = self.archive
+        return part
 
     @contextmanager
     def open(self) -> Iterator[ReadInto]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, BinaryIO
@@ -11,7 +12,7 @@ import numpy as np
 
 from initaudit.errors import ReadError
 from initaudit.formats import limits
-from initaudit.formats.layout import Layout, Window, boxes, position, row_major, windows
+from initaudit.formats.layout import Ints, Layout, Window, boxes, position, row_major, windows
 from initaudit.formats.source import ReadInto, Span, read_exactly
 from initaudit.model.dtypes import Array, DType, decoder, encode
 from initaudit.model.tensor import Tensor
@@ -34,7 +35,23 @@ def checked_shape(shape: Any, path: object) -> tuple[int, ...]:
     return tuple(shape)
 
 
-class StoredTensor(Tensor):
+class FileTensor(Tensor):
+    """A tensor that lies in one or more files."""
+
+    @property
+    @abstractmethod
+    def parts(self) -> Sequence[StoredTensor]:
+        """The views that hold its values."""
+
+    @abstractmethod
+    def divide(self, values: Tensor) -> Iterator[tuple[StoredTensor, Tensor]]:
+        """Pair the views that hold its values with their shares of these new ones, in order.
+
+        A share is valid until the next one.
+        """
+
+
+class StoredTensor(FileTensor):
     """A view of a span. ``offset`` and ``strides`` count values; the default is row-major.
 
     The arguments may come straight from a file: a view that leaves the span is a ``ReadError``.
@@ -66,24 +83,44 @@ class StoredTensor(Tensor):
         identity = (path, span.offset, dtype.name, shape, self._flat) if extent else None
         super().__init__(shape, dtype, identity, trainable)
 
-    def unexpanded(self) -> StoredTensor:
-        offset, shape, strides = self.layout
-        once = tuple(n if stride else 1 for n, stride in zip(shape, strides, strict=True))
-        if not self.size or once == shape:
-            return self
+    @property
+    def parts(self) -> Sequence[StoredTensor]:
+        return (self,)
+
+    def divide(self, values: Tensor) -> Iterator[tuple[StoredTensor, Tensor]]:
+        yield self, values
+
+    @property
+    def contiguous(self) -> bool:
+        return self._flat.strides == (1,)
+
+    @property
+    def reach(self) -> range:
+        """The bytes of the span from its first value to the end of its last."""
+        start = self._flat.offset * self.dtype.itemsize
+        return range(start, start + self._flat.extent * self.dtype.itemsize)
+
+    def box(self, corner: Ints, shape: Ints, span: Span | None = None) -> StoredTensor:
+        """The values from ``corner`` on, in this span or in another that is laid out alike."""
+        offset, _, strides = self.layout
+        offset += position(corner, strides)
         return StoredTensor(
-            self.span, once, self.dtype, offset, strides, big_endian=self.big_endian
+            span or self.span, shape, self.dtype, offset, strides, big_endian=self.big_endian
         )
+
+    def unexpanded(self) -> StoredTensor:
+        _, shape, strides = self.layout
+        if 0 not in self._flat.strides:
+            return self
+        once = tuple(n if stride else 1 for n, stride in zip(shape, strides, strict=True))
+        return self.box((0,) * len(shape), once)
 
     @property
     def cost(self) -> int:
         """About how many bytes it takes to read each stored value once."""
-        once, itemsize = self.unexpanded(), self.dtype.itemsize
-        reach = min(once.layout.extent * itemsize, once.size * GAP)
-        skipped = self._flat.offset * itemsize
-        if self.span.seek_cost:
-            reach = once.layout.extent * itemsize
-        return max(once.size * itemsize, reach) + min(skipped, self.span.seek_cost)
+        size, reach, seek_cost = self.unexpanded().size, self.reach, self.span.seek_cost
+        crossed = len(reach) if seek_cost else min(len(reach), size * GAP)
+        return max(size * self.dtype.itemsize, crossed) + min(reach.start, seek_cost)
 
     def chunks(self, start: int, stop: int, size: int) -> Iterator[Array]:
         if start >= stop:
@@ -91,7 +128,7 @@ class StoredTensor(Tensor):
         itemsize = self.dtype.itemsize
         size = min(size, stop - start)
         decode = decoder(self.dtype, size)
-        contiguous = self._flat.strides == (1,)
+        contiguous = self.contiguous
         step = size if contiguous else size * max(1, SLAB // itemsize // size)
         buffer = np.empty(min(step, stop - start) * itemsize, np.uint8)
         with self.span.open() as read_into:
@@ -113,7 +150,7 @@ class StoredTensor(Tensor):
         """
         base = self.span.offset if offset is None else offset
         itemsize = self.dtype.itemsize
-        contiguous = self._flat.strides == (1,)
+        contiguous = self.contiguous
         size = values.chunk_size if contiguous else SLAB // 4
         read_at = partial(read_exactly, copy)
         for number, chunk in enumerate(values.chunks(0, self.size, size)):
@@ -158,13 +195,14 @@ class StoredTensor(Tensor):
                 yield piece, window, runs, np.ndarray(piece.shape, piece.dtype, runs, 0, steps)
 
 
+def stored_parts(tensors: Iterable[Tensor]) -> list[StoredTensor]:
+    """The distinct views of files that these tensors are made of."""
+    parts = (part for tensor in tensors if isinstance(tensor, FileTensor) for part in tensor.parts)
+    return list({part.identity: part for part in parts}.values())
+
+
 def check_claims(tensors: Iterable[Tensor], path: object) -> None:
     """Refuse tensors that, by overlap or compression, stand for far more than their files hold."""
-    stored = {t.identity: t for t in tensors if isinstance(t, StoredTensor)}.values()
-    held = sum({t.span.file.path: t.span.file.size for t in stored}.values())
-    claimed = sum(tensor.cost for tensor in stored)
-    if claimed > limits.CLAIM_FACTOR * held + limits.CLAIM_ALLOWANCE:
-        raise ReadError(
-            f"{path} claims more data than it holds: its tensors take {claimed:,} bytes to read, "
-            f"from {held:,} bytes on disk."
-        )
+    parts = stored_parts(tensors)
+    held = sum({part.span.file.path: part.span.file.size for part in parts}.values())
+    limits.check_claim(sum(part.cost for part in parts), held, path)

@@ -1,0 +1,162 @@
+"""The tensors that torch's ``_rebuild_*`` functions (in ``torch/_utils.py``) would have made."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from initaudit.formats.pytorch.pickles import Global, Instance, entries_of
+from initaudit.formats.source import InputFile, Span
+from initaudit.formats.stored import StoredTensor, checked_shape
+from initaudit.formats.weights import INTEGER, SHARD, Leaf, Unread
+from initaudit.model.dtypes import DTYPES
+
+#: Each storage class's dtype and item size.
+STORAGE_TYPES = {
+    "DoubleStorage": ("float64", 8),
+    "FloatStorage": ("float32", 4),
+    "HalfStorage": ("float16", 2),
+    "BFloat16Storage": ("bfloat16", 2),
+    "LongStorage": ("int64", 8),
+    "IntStorage": ("int32", 4),
+    "ShortStorage": ("int16", 2),
+    "CharStorage": ("int8", 1),
+    "ByteStorage": ("uint8", 1),
+    "UntypedStorage": ("uint8", 1),
+    "_UntypedStorage": ("uint8", 1),
+    "BoolStorage": ("bool", 1),
+    "ComplexDoubleStorage": ("complex128", 16),
+    "ComplexFloatStorage": ("complex64", 8),
+    "QInt32Storage": ("qint32", 4),
+    "QInt8Storage": ("qint8", 1),
+    "QUInt8Storage": ("quint8", 1),
+    "QUInt4x2Storage": ("quint4x2", 1),
+    "QUInt2x4Storage": ("quint2x4", 1),
+}
+QUANTIZED, META, LAZY = "quantized", "on the meta device, so without values", "not yet materialized"
+UNREADABLE = {
+    "_rebuild_qtensor": QUANTIZED,
+    "_rebuild_sparse_tensor": "sparse",
+    "_rebuild_sparse_csr_tensor": "sparse",
+    "_rebuild_nested_tensor": "a nested tensor",
+    "_rebuild_meta_tensor_no_storage": META,
+    "_rebuild_device_tensor_from_numpy": "pickled as a NumPy array",
+    "_rebuild_xla_tensor": "pickled as a NumPy array",
+    "UninitializedParameter": LAZY,
+    "UninitializedBuffer": LAZY,
+    "ShardedTensor": SHARD,
+}
+PLAIN = {"_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3"}
+PARAMETERS = {"_rebuild_parameter", "_rebuild_parameter_with_state", "Parameter"}
+SUBCLASSES = {"_rebuild_from_type_v2", "_rebuild_from_type"}
+MOVED = "_rebuild_device_tensor_from_cpu_tensor"
+MAKERS = {*UNREADABLE, *PLAIN, *PARAMETERS, *SUBCLASSES, MOVED}
+#: A parameter of a subclass of a moved tensor takes four.
+MOST_WRAPPERS = 8
+
+
+class Storage:
+    """A flat array of ``count`` values. Old formats say where it lies only after the pickle."""
+
+    __slots__ = ("big_endian", "dtype", "itemsize", "size", "span")
+
+    def __init__(self, kind: Any, count: Any, file: InputFile) -> None:
+        if type(kind) is not Global or kind.name not in STORAGE_TYPES:
+            raise file.error("is corrupt: a storage is of no known type")
+        self.dtype, self.itemsize = STORAGE_TYPES[kind.name]
+        self.size = checked_shape([count], file.path)[0] * self.itemsize
+        self.span: Span | None = None
+        self.big_endian = False
+
+
+def is_tensor(value: Any) -> bool:
+    return (
+        type(value) is Instance
+        and value.maker.name in MAKERS
+        and value.maker.module.startswith("torch")
+    )
+
+
+def tensor_of(value: Instance, file: InputFile, trainable: bool | None = None) -> Leaf:
+    """The tensor for a value that ``is_tensor``. A parameter says itself if it is trainable."""
+    for _ in range(MOST_WRAPPERS):
+        name = value.maker.name
+        if name in UNREADABLE:
+            return Unread(UNREADABLE[name], trainable=trainable)
+        if name in PLAIN:
+            return _plain(value, file, trainable)
+        match value.args:
+            case (inner, bool(requires_grad), *_) if name in PARAMETERS:
+                trainable = requires_grad if trainable is None else trainable
+            case (inner, *_) if name == MOVED or name in PARAMETERS:
+                pass
+            case (Global(name="_rebuild_wrapper_subclass"), Global() as kind, args, state):
+                if kind.name != "DTensor":
+                    return Unread(f"a tensor subclass ({kind.name[:80]})", trainable=trainable)
+                if not (inner := _whole_dtensor(args, state, file)):
+                    return Unread(SHARD)
+            case (maker, _, args, _) if name in SUBCLASSES:
+                inner = Instance(maker, args)
+            case _:
+                break
+        if not is_tensor(inner):
+            break
+        value = inner
+    raise file.error("is corrupt: a tensor is not described as torch describes one")
+
+
+def _whole_dtensor(args: Any, state: Any, file: InputFile) -> Instance | None:
+    """The local tensor of a DTensor, if that is all of it."""
+    match state, args:
+        case (_, {"_local_tensor": local}) | {"_local_tensor": local}, (_, _, shape, *_):
+            if is_tensor(local) and local.maker.name in PLAIN and len(local.args) > 2:
+                whole = checked_shape(local.args[2], file.path) == checked_shape(shape, file.path)
+                return local if whole else None
+    return None
+
+
+def _plain(value: Instance, file: InputFile, trainable: bool | None) -> Leaf:
+    match value.args:
+        case (Storage(span=Span() as span) as storage, offset, shape, strides, *rest):
+            pass
+        case _:
+            raise file.error("is corrupt: a tensor has no data")
+    dtype = storage.dtype
+    if value.maker.name == "_rebuild_tensor_v3":
+        dtype = rest.pop(2).name if len(rest) > 2 and type(rest[2]) is Global else "no type"
+    shape, strides = (checked_shape(unwrap_size(ints), file.path) for ints in (shape, strides))
+    if dtype not in DTYPES:
+        integer = "int" in dtype or dtype == "bool"
+        return Unread(INTEGER if integer else f"stored as {dtype[:80]}", len(shape), trainable)
+    if len(rest) > 2 and entries_of(rest[2]).get("neg"):
+        return Unread("stored as a negated view", len(shape), trainable)
+    return StoredTensor(
+        span,
+        shape,
+        DTYPES[dtype],
+        offset,
+        strides,
+        big_endian=storage.big_endian,
+        trainable=trainable,
+    )
+
+
+def unwrap_size(value: Any) -> Any:
+    """The numbers of a ``torch.Size``, or of a list that TorchScript has tagged with its type."""
+    wrappers = ("Size", "build_intlist", "build_doublelist", "restore_type_tag")
+    if type(value) is Instance and value.maker.name in wrappers and value.args:
+        return value.args[0]
+    return value
+
+
+def count_of(value: Any, file: InputFile) -> int | None:
+    """A step count, which may be a number or a tensor of one value."""
+    if is_tensor(value):
+        match value.args:
+            case (Storage(dtype="int64", span=Span() as span) as storage, 0, (), *_):
+                order: Literal["big", "little"] = "big" if storage.big_endian else "little"
+                value = int.from_bytes(span.read(0, 8), order, signed=True)
+            case _:
+                value = tensor_of(value, file)
+    if isinstance(value, StoredTensor) and value.size == 1 and value.cost <= 8:
+        value = value.read().item()
+    return int(value) if type(value) in (int, float) and 0 <= value < 2**63 else None

@@ -1,0 +1,62 @@
+"""Safetensors: a length, a JSON header, then every tensor's bytes with no gap between them."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from initaudit.formats import limits
+from initaudit.formats.side_files import read_json
+from initaudit.formats.source import InputFile, Span
+from initaudit.formats.stored import StoredTensor, checked_shape
+from initaudit.formats.weights import INTEGER, Group, Leaf, Unread, assemble
+from initaudit.model.dtypes import DTYPES
+from initaudit.model.network import Model
+
+FLOATS = {
+    "F64": DTYPES["float64"],
+    "F32": DTYPES["float32"],
+    "F16": DTYPES["float16"],
+    "BF16": DTYPES["bfloat16"],
+    "F8_E4M3": DTYPES["float8_e4m3fn"],
+    "F8_E4M3FNUZ": DTYPES["float8_e4m3fnuz"],
+    "F8_E5M2": DTYPES["float8_e5m2"],
+    "F8_E5M2FNUZ": DTYPES["float8_e5m2fnuz"],
+}
+
+
+def read(file: InputFile) -> Model:
+    model = assemble(str(file.path), "safetensors", [Group(leaves=load_leaves(file))])
+    model.ordered = False
+    return model
+
+
+def load_leaves(file: InputFile) -> dict[str, Leaf]:
+    length = int.from_bytes(file.read(0, 8), "little")
+    header = read_json(file.part(8, length))
+    header.pop("__metadata__", None)
+    limits.TENSORS.check(len(header), file.path)
+    data = file.part(8 + length, file.size - 8 - length)
+    leaves, ranges = {}, []
+    for name, entry in header.items():
+        match entry:
+            case {"dtype": str(dtype), "shape": shape, "data_offsets": [int(start), int(stop)]}:
+                leaves[name] = _leaf(data.part(start, stop - start), dtype, shape)
+                ranges.append((start, stop))
+            case _:
+                raise file.error(f"is corrupt: its entry {name[:200]!r} describes no tensor")
+    ranges.sort()
+    ends = [0, *(stop for _, stop in ranges)]
+    if ends != [*(start for start, _ in ranges), data.size]:
+        raise file.error("is corrupt: its tensors overlap, or leave some of its bytes unused")
+    return leaves
+
+
+def _leaf(span: Span, dtype: str, shape: Any) -> Leaf:
+    shape = checked_shape(shape, span.file.path)
+    if dtype not in FLOATS:
+        integer = dtype.startswith(("I", "U", "BOOL"))
+        return Unread(INTEGER if integer else f"stored as {dtype[:80]}", len(shape))
+    if math.prod(shape) * FLOATS[dtype].itemsize != span.size:
+        raise span.file.error("is corrupt: a tensor's shape does not match its bytes")
+    return StoredTensor(span, shape, FLOATS[dtype])

@@ -1,0 +1,182 @@
+"""Which of a checkpoint's tensors are the model, and which are only saved beside it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from initaudit.errors import NotAModelError, ReadError
+from initaudit.formats import limits
+from initaudit.model.network import Model, Module
+from initaudit.model.tensor import Tensor
+
+#: Words in the keys under which checkpoints keep what is not the model that is being trained.
+COPY_WORDS = {"ema", "swa", "averaged", "avg", "shadow", "best", "target", "teacher"}
+BOOKKEEPING_WORDS = {"callbacks", "loops", "scheduler", "schedulers", "scaler", "rng", "metrics"}
+BOOKKEEPING_WORDS |= {"grads", "gradients", "hparams", "hyper", "args", "config", "cfg"}
+#: Keys that mark a plain dict of tensors as a data set or a cached batch.
+DATA_KEYS = {"x", "y", "data", "input", "inputs", "output", "outputs", "labels", "targets"}
+DATA_KEYS |= {"features", "images", "latents", "logits", "activations", "embeddings", "input_ids"}
+#: The last part of a weight's key. Other integer tensors are counters, indices and masks.
+INTEGER_WEIGHT = re.compile(r"(?!.*(mask|index|idx|shape))(.*(weight|kernel)|.*_blocks$|codes$)")
+PARAMETER_KEY = re.compile(r"\.|^(weight|bias|kernel)($|_)")
+SCALE_SUFFIXES = ("_scale", "_scale_inv")
+INTEGER, SHARD = "stored as integers", "one rank's shard"
+
+
+class Unread(NamedTuple):
+    """A tensor whose values cannot be judged."""
+
+    reason: str
+    #: Its number of axes; 2 if unknown.
+    ndim: int = 2
+    trainable: bool | None = None
+
+
+Leaf = Tensor | Unread
+
+
+class Group:
+    """The tensors of one state dict, module or list, and the keys that lead to it."""
+
+    def __init__(self, path: tuple[str, ...] = (), leaves: dict[str, Leaf] | None = None) -> None:
+        self.path = path
+        self.leaves = leaves or {}
+        self.modules: dict[str, Module] = {}
+        self.config: dict[str, Any] = {}
+        #: A list's tensors have no names of their own.
+        self.named = True
+        self.in_optimizer = False
+
+    def under(self, words: set[str]) -> bool:
+        return any(not words.isdisjoint(words_of(key)) for key in self.path)
+
+    @property
+    def most_axes(self) -> int:
+        weights = (leaf for key, leaf in self.leaves.items() if _is_weight(key, leaf))
+        return max((_ndim(leaf) for leaf in weights), default=0)
+
+    @property
+    def has_parameters(self) -> bool:
+        """Whether its keys or its tensors' types show that they come from a module."""
+        return bool(self.modules) or any(
+            leaf.trainable is not None or PARAMETER_KEY.search(key)
+            for key, leaf in self.leaves.items()
+        )
+
+
+@lru_cache(maxsize=1024)
+def words_of(key: str) -> frozenset[str]:
+    """``optimizerG_state`` has the words optimizer, g and state."""
+    return frozenset(word.lower() for word in re.findall("[A-Z]+(?![a-z])|[A-Z]?[a-z]+", key[:80]))
+
+
+def _ndim(leaf: Leaf) -> int:
+    return leaf.ndim if isinstance(leaf, Unread) else len(leaf.shape)
+
+
+def _is_weight(key: str, leaf: Leaf) -> bool:
+    if not isinstance(leaf, Unread) or leaf.reason != INTEGER:
+        return True
+    return leaf.ndim >= 2 and bool(INTEGER_WEIGHT.match(key.rpartition(".")[2][-80:]))
+
+
+def _models(groups: list[Group]) -> list[Group]:
+    """The groups that look most like a model."""
+    parts = [group for group in groups if group.most_axes and group.has_parameters]
+    with_matrices = [group for group in parts if group.most_axes >= 2]
+    if len(with_matrices) == 1:
+        return with_matrices
+    plain = [
+        group
+        for group in groups
+        if group.named and group.most_axes >= 2 and DATA_KEYS.isdisjoint(group.leaves)
+    ]
+    return parts if with_matrices or not plain else plain
+
+
+def assemble(path: str, kind: str, groups: list[Group]) -> Model:
+    """The model among the groups. One model keeps its own keys; several get prefixes."""
+    groups = [group for group in groups if not group.under(BOOKKEEPING_WORDS)]
+    candidates = [group for group in groups if not group.in_optimizer]
+    chosen = _models([group for group in candidates if not group.under(COPY_WORDS)])
+    if not any(group.most_axes >= 2 and group.has_parameters for group in chosen):
+        copies = _models([group for group in candidates if group.under(COPY_WORDS)])
+        chosen = [group for group in copies if group.has_parameters] or chosen or copies
+    if not chosen:
+        raise NotAModelError(f"{path} holds no weights.")
+
+    model = Model(path, kind, {}, config=chosen[0].config)
+    names = limits.Budget(limits.NAME_BYTES, path)
+    shared = _common_length(group.path for group in chosen)
+    for group in chosen:
+        prefix = "".join(f"{key}." for key in group.path[shared:])
+        names.spend(len(prefix) * (len(group.leaves) + len(group.modules)))
+        _add_weights(model, prefix, group)
+    if len(chosen) == 1 and chosen[0].path and len(_models(candidates)) > 1:
+        model.notes.append(f"The weights under {'.'.join(chosen[0].path)!r} were audited.")
+
+    taken = set(map(id, chosen))
+    for group in groups:
+        if id(group) not in taken and (
+            group.in_optimizer or group.under(COPY_WORDS) or group.has_parameters
+        ):
+            prefix = "".join(f"{key}." for key in group.path)
+            names.spend(len(prefix) * len(group.leaves))
+            for key, leaf in group.leaves.items():
+                if isinstance(leaf, Tensor) and leaf.shape:  # a lone number may well be infinite
+                    model.extras[prefix + key] = leaf
+    return model
+
+
+def _common_length(paths: Iterable[tuple[str, ...]]) -> int:
+    columns = list(zip(*paths, strict=False))
+    return next((i for i, keys in enumerate(columns) if len(set(keys)) > 1), len(columns))
+
+
+def _riders(leaves: dict[str, Leaf]) -> set[str]:
+    """First parts of keys under which a copy or an optimizer rides along in a state dict.
+
+    A layer may be called ``ema`` too, but is small beside the model.
+    """
+    sizes: dict[str, int] = {}
+    for key, leaf in leaves.items():
+        if isinstance(leaf, Tensor):
+            first = key.partition(".")[0]
+            sizes[first] = sizes.get(first, 0) + leaf.size
+    total = sum(sizes.values())
+    riders = {
+        first
+        for first, size in sizes.items()
+        if 4 * size >= total and words_of(first) & {"ema", "optimizer"}
+    }
+    return riders if sum(sizes[first] for first in riders) <= 0.8 * total else set()
+
+
+def _add_weights(model: Model, prefix: str, group: Group) -> None:
+    riders = _riders(group.leaves)
+    for key, module in group.modules.items():
+        if key.partition(".")[0] not in riders:
+            model.modules[prefix + key if key else prefix[:-1]] = module
+    for key, leaf in group.leaves.items():
+        name = prefix + key
+        if isinstance(leaf, Unread):
+            if leaf.reason == SHARD:
+                raise shard_error(model.path)
+            if _is_weight(key, leaf):
+                model.unread[name] = leaf.reason
+        elif riders and key.partition(".")[0] in riders:
+            model.extras[name] = leaf
+        elif leaf.dtype.itemsize == 1 and any(key + end in group.leaves for end in SCALE_SUFFIXES):
+            model.unread[name] = "quantized to float8, with separate scales"
+        else:
+            model.tensors[name] = leaf
+
+
+def shard_error(path: object) -> ReadError:
+    return ReadError(
+        f"{path} is one rank's shard of a model, not a whole one: audit the folder that "
+        "torch.distributed.checkpoint saves, or a full state dict."
+    )
