@@ -27,6 +27,8 @@ OVERFLOW = 1e19
 SWALLOWED = 1e-4
 #: A group is a cause only if healing it moves the measure by this factor.
 RELIEF = 3.0
+#: If the signal is predicted to shrink less than this, a batch that saw none was just too small.
+LUCKY_BATCH = 1e4
 
 
 class Harm(NamedTuple):
@@ -145,6 +147,8 @@ def _is_sure(facts: Facts, kind: str, cause: str, repairs: list[Repair], node: i
         return False
     if kind != "vanishes":
         return True
+    if facts.measured and _measure(facts, facts.predicted, kind)[0] < LUCKY_BATCH:
+        return False
     # A file without a graph may hide skip connections; a small gain grows back within steps.
     normed = any(x.ahead.norm for r in repairs if (x := facts.layer_named.get(r.tensor)))
     return cause == "biases" or (cause == "weights" and facts.structure == "graph" and not normed)
@@ -176,7 +180,8 @@ def _diagnose(audit: Audit, kind: str, healed: dict[str, Moments]) -> Iterator[H
             together = healed | {name: m for cure in cures.values() for name, m in cure.items()}
             if _measure(facts, facts.propagate(together), kind)[0] * RELIEF > size:
                 cause = ""
-        if not cause and (len(tried) > 1 or healed or facts.state != "fresh"):
+        unsure = facts.state != "fresh" or facts.structure != "graph" or facts.doubts[node]
+        if not cause and (healed or unsure):
             return
         repairs = groups.get(cause, [])
         severity = (

@@ -55,7 +55,7 @@ def check(audit: Audit) -> Outcomes:
             original, part = first.setdefault(
                 (_place(layer.name), matrix.fingerprint), (layer, index)
             )
-            if original.tensor.identity != layer.tensor.identity or part != index:
+            if original.name not in audit.facts.ties(layer.name) or part != index:
                 clones[layer] = original
     if clones:
         clone, original = next(iter(clones.items()))

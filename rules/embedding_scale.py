@@ -98,7 +98,8 @@ def check(audit: Audit) -> Outcomes:
                     *(_size(x) for x in _summed_with(facts, table) if table.role == "position"),
                 ]
             )
-            repairs = [rescale(table, std), *(rescale_to_health(facts, x) for x in layers[2:])]
+            others = [x for x in layers if x.name not in facts.ties(table.name)]
+            repairs = [rescale(table, std), *(rescale_to_health(facts, x) for x in others)]
             yield audit.finding(
                 WARNING, layers, f"The table has a std of {table.stats.std:.2g}. {effect}", repairs
             )

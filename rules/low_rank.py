@@ -51,8 +51,8 @@ def _low(layers: list[Layer], share: float) -> dict[Layer, tuple[float, int]]:
     low = {}
     for layer in layers:
         for index, found in layer.spectra.items():
-            part = layer.parts[index]
-            side = min(len(part.rows), len(part.columns))
+            matrix = layer.part_stats[index].matrix
+            side = matrix.side if matrix else 0
             if 0 < found.effective_rank < share * side:
                 low[layer] = min((found.effective_rank, side), low.get(layer, (math.inf, 0)))
     return low

@@ -35,27 +35,16 @@ Goodfellow et al. 2016, Deep Learning, section 8.4; Schoenholz et al. 2017.
 from __future__ import annotations
 
 from initaudit.analysis.facts import Facts
+from initaudit.analysis.gates import is_deliberate
 from initaudit.analysis.state import is_default_bias
 from initaudit.lint.rule import NOTE, WARNING, Audit, Outcomes, count, span
 from initaudit.model.graph import Op
 
 from ._harm import harms
-from .step_size_bias import sets_step_sizes
 
 ORDER = 43
 #: A healthy deep network has up to half of its units off on a batch.
 THRESHOLDS = {"lost_units": 0.8}
-
-
-def _is_deliberate(facts: Facts, name: str) -> bool:
-    layer, stats = facts.vectors[name].layer, facts.stats[name]
-    if layer is None:
-        return False
-    if layer.kind == "recurrent":
-        return stats.shape.distinct == 2 and stats.low == 0
-    return sets_step_sizes(facts, layer) or (
-        layer.role == "head" and stats.constant and stats.mean < 0
-    )
 
 
 def _lost_units(facts: Facts, name: str) -> float:
@@ -92,7 +81,7 @@ def _describe(facts: Facts, names: list[str]) -> str:
 def check(audit: Audit) -> Outcomes:
     facts = audit.facts
     names = [
-        n for n in audit.vectors("bias") if not facts.stats[n].zero and not _is_deliberate(facts, n)
+        n for n in audit.vectors("bias") if not facts.stats[n].zero and not is_deliberate(facts, n)
     ]
     for harm in harms(audit, "biases"):
         yield audit.finding(

@@ -42,31 +42,13 @@ from __future__ import annotations
 
 import math
 
-from initaudit.analysis.facts import Facts
-from initaudit.analysis.layers import Layer
+from initaudit.analysis.gates import sets_step_sizes
 from initaudit.lint.repairs import STEP_SIZES, Repair
 from initaudit.lint.rule import WARNING, Audit, Outcomes, count, span
-from initaudit.model.graph import Op
 
 ORDER = 25
 #: softplus(-1) is 0.31, three times the largest step that is meant.
 THRESHOLDS = {"bias": -1.0}
-#: Where there is no graph.
-NAMES = ("dt_proj", "dt_projs")
-
-
-def sets_step_sizes(facts: Facts, layer: Layer) -> bool:
-    if facts.structure != "graph":
-        return any(word in NAMES for word in layer.name.split("."))
-    if layer.activation.name != "softplus" or layer.ahead.activation is None:
-        return False
-    after = (facts.topology.nodes[i] for i in facts.topology.beyond(layer.ahead.activation))
-    # exp is the function whose value and slope at zero are both one.
-    functions = [node.attrs["activation"] for node in after if node.op is Op.FUNCTION]
-    return any(
-        f.slope is None and f.at_zero == 1 and abs(abs(f.slope_at_zero) - 1) < 1e-3
-        for f in functions
-    )
 
 
 def check(audit: Audit) -> Outcomes:

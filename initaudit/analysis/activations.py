@@ -75,6 +75,11 @@ class Activation:
         return self.name != "relu6" and bool(far.max() <= 1.5 * np.abs(self(POINTS)).max())
 
     @cached_property
+    def unit_power(self) -> float:
+        """The mean square of its output for a standard normal input."""
+        return float(_WEIGHTS @ self(_NODES) ** 2)
+
+    @cached_property
     def gain(self) -> float:
         """The weights' std, times the root of the fan-in, that keeps a chain's signal steady."""
         if self.slope is not None:

@@ -19,6 +19,11 @@ from initaudit.model.network import Model
 from initaudit.model.tensor import Tensor
 
 
+def _values(layer: Layer) -> object:
+    """Equal for a matrix and its transposed copy, which is how an exporter may store a tie."""
+    return layer.stats.size, layer.stats.low, layer.stats.high, f"{layer.stats.std:.3g}"
+
+
 class Facts:
     """Made by ``pipeline.analyse``."""
 
@@ -77,11 +82,20 @@ class Facts:
 
     @cached_property
     def _heads(self) -> dict[object, Layer]:
-        return {layer.tensor.identity: layer for layer in self.layers if layer.role == "head"}
+        return {_values(x): x for x in self.layers if x.role == "head" and not x.stats.constant}
+
+    def ties(self, name: str) -> list[str]:
+        """Every name of this tensor, its own included."""
+        names = self.placement.aliases[self.tensors[name].identity]
+        if self.model.format != "onnx":
+            return names
+        # An exporter merges whatever is equal; only a table and its head are really one.
+        pair = [n for n in names if (x := self.layer_named.get(n)) and x.role in ("token", "head")]
+        return pair if name in pair and self.tied_head(self.layer_named[name]) else [name]
 
     def tied_head(self, table: Layer) -> Layer | None:
         """The head that shares an embedding's values."""
-        return self._heads.get(table.tensor.identity)
+        return self._heads.get(_values(table))
 
     @cached_property
     def measured_gradients(self) -> dict[str, float]:
@@ -93,13 +107,11 @@ class Facts:
 
     def propagate(self, changed: Mapping[str, Moments], measured: bool = False) -> Flow:
         """The flow as it would be if these tensors, and their ties, had other moments."""
-        by_identity = {self.tensors[name].identity: moments for name, moments in changed.items()}
-        merged = self.model.format == "onnx"  # where equal values need not be tied
+        changed = {tie: moments for name, moments in changed.items() for tie in self.ties(name)}
 
         def values(name: str, label: str) -> Moments:
-            identity = self.tensors[name].identity
-            if name in changed or (identity in by_identity and not merged):
-                return changed.get(name, by_identity[identity])
+            if name in changed:
+                return changed[name]
             stats = self.layer_named[name].stats_of(label) if label else self.stats[name]
             return Moments(stats.mean + (name in self.offsets), stats.std * stats.std).clipped()
 

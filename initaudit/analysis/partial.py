@@ -77,6 +77,9 @@ def _signs(columns: int, probes: int) -> Array:
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
     signs = 1 - 2 * (bits >> np.uint64(63)).astype(np.float32).reshape(columns, probes)
+    # An orthogonal matrix gives the signs back, so the prints need sizes that differ too.
+    sizes = 0.9 + 0.2 * (bits & np.uint64(0xFFFFFF)).reshape(columns, probes) / 0xFFFFFF
+    signs[:, 1 : 1 + PRINTS] *= sizes[:, 1 : 1 + PRINTS]
     signs[:, 0] = 1
     return signs
 

@@ -107,6 +107,14 @@ def _assume_offset_gains(facts: Facts) -> None:
         facts.vectors |= {vector.name: vector._replace(offset=1.0) for vector in gains}
 
 
+def place(model: Model, hints: Hints, residual: bool = True) -> Facts:
+    """The facts that need no values: the graph, and each tensor's place in it."""
+    tensors = fold(model.tensors)
+    measured = model.measurements.nodes if model.measurements and model.graph else {}
+    graph = _graph(model, tensors, hints, residual)
+    return Facts(model, hints, tensors, *lower(graph, tensors, measured))
+
+
 def analyse(
     model: Model,
     hints: Hints = Hints(),  # noqa: B008
@@ -115,11 +123,7 @@ def analyse(
     residual: bool = True,
 ) -> Facts:
     """``residual`` says whether blocks that only look residual are taken to be so."""
-    tensors = fold(model.tensors)
-    measured = model.measurements.nodes if model.measurements and model.graph else {}
-    facts = Facts(
-        model, hints, tensors, *lower(_graph(model, tensors, hints, residual), tensors, measured)
-    )
+    facts = place(model, hints, residual)
     _take_statistics(facts, scanner if isinstance(scanner, Memory) else Memory(scanner), progress)
     _assume_offset_gains(facts)
     _judge_state(facts)

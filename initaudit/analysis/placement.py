@@ -73,9 +73,10 @@ class Placement:
         self._by_use: dict[tuple[str, bool], Layer] = {}
         self._slices: dict[Layer, set[tuple[int, int]]] = {}
         self._slots: dict[Layer, list[str]] = {}
-        self._aliases: dict[object, list[str]] = {}
+        #: The names of each identity.
+        self.aliases: dict[object, list[str]] = {}
         for name, tensor in tensors.items():
-            self._aliases.setdefault(tensor.identity, []).append(name)
+            self.aliases.setdefault(tensor.identity, []).append(name)
         self.layers: list[Layer] = []
         self.vectors: dict[str, Vector] = {}
         self.attentions: list[Attention] = []
@@ -112,7 +113,7 @@ class Placement:
         use = (name, kind == "embedding")
         if use not in self._by_use:
             if (name, not use[1]) in self._by_use:
-                others = [n for n in self._aliases[self._tensors[name].identity] if n != name]
+                others = [n for n in self.aliases[self._tensors[name].identity] if n != name]
                 name = others[-1] if others else name
             layer = self._by_use[use] = Layer(name, self._tensors[name], kind, fan_in, fan_out)
             layer.node = layer.output = index

@@ -90,7 +90,7 @@ def _bias_sign(stats: Stats, layer: Layer) -> Sign:
     sharp = uniform_edge(layer.part_stats[0])
     if sharp is not None:
         return Sign.DRAWN if sharp else Sign.MOVED
-    if layer.texture in _LEARNED:
+    if _learned(layer):
         return Sign.MOVED
     # Training cannot move a bias further than its weights' size and leave them looking random.
     large = stats.rms > 1.5 * layer.stats.rms or layer.texture is not Texture.RANDOM
@@ -135,6 +135,9 @@ def read_signs(
 
 
 def _learned(layer: Layer) -> bool:
+    stats = layer.stats
+    if layer.texture is Texture.NON_FINITE and 100 * (stats.nans + stats.infinities) < stats.size:
+        return irregularity(layer.part_stats[0]) > SIGMAS
     return layer.texture in _LEARNED or uniform_edge(layer.part_stats[0]) is False
 
 
@@ -182,7 +185,10 @@ def assign_states(
         clear = new_head and min(stats.std for stats in gains) > WELL_TRAINED_GAINS
     for layer in layers:
         if layer.texture in (Texture.NON_FINITE, Texture.GARBAGE):
-            layer.state = "corrupt"
+            # What is left of trained values is worth keeping.
+            intact = layer.texture is Texture.NON_FINITE and layer.stats.std > 0
+            kept = intact and trained and not _is_untouched(layer, signs, clear)
+            layer.state = "trained" if kept else "corrupt"
         elif layer.texture is Texture.CONSTANT:
             layer.state = "constant"
         elif layer.texture is Texture.STRUCTURED:

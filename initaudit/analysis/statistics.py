@@ -16,7 +16,8 @@ from initaudit.model.dtypes import FLOAT32, Array
 SAME_ROW = 2e-5
 #: A row this far below the typical norm holds nothing.
 EMPTY_ROW = 1e-6
-#: Neighbouring rows whose norms differ by this factor cannot come from one draw.
+#: Neighbouring stretches of so many rows, with norms this factor apart, are not one draw.
+STRETCH = 6
 SCALE_JUMP = 10.0
 #: The median of |x| for a standard normal x.
 NORMAL_MEDIAN = 0.6745
@@ -47,8 +48,9 @@ class Lines(NamedTuple):
     copies: int
     #: Nonempty lines that equal the line just before them.
     adjacent_copies: int
-    #: Places where the norm jumps by ``SCALE_JUMP`` from one line to the next.
+    #: Places where the norm jumps by ``SCALE_JUMP`` from one stretch of lines to the next.
     jumps: int
+    first_empty: int = 0
 
 
 class Matrix(NamedTuple):
@@ -65,8 +67,10 @@ class Matrix(NamedTuple):
 
     @property
     def side(self) -> int:
-        """The smaller dimension."""
-        return min(self.rows.total, self.columns.total)
+        """The smaller dimension. A kernel that uses only its centre counts as that matrix."""
+        total, used = self.columns.total, self.columns.total - self.columns.empty
+        centre_only = used > 0 and not total % used and total // used % 2 == 1
+        return min(self.rows.total, used if centre_only else total)
 
 
 class Stats(NamedTuple):
@@ -124,18 +128,28 @@ def _copies(prints: Array, tolerance: Array) -> int:
     return int(np.count_nonzero((np.abs(prints[1:] - prints[:-1]) <= tolerance[1:]).all(1)))
 
 
+def _jumps(squares: Array) -> int:
+    """The line between two stretches is left out, as it may hold some of each."""
+    count = len(squares) - 2 * STRETCH
+    if count < 1:
+        return 0
+    windows = np.stack([squares[i : i + count + STRETCH + 1] for i in range(STRETCH)])
+    low, high = windows.min(0), windows.max(0) * SCALE_JUMP**2
+    found = (low[:count] > high[-count:]) | (low[-count:] > high[:count])
+    return int(found[0] + np.count_nonzero(found[1:] & ~found[:-1]))
+
+
 def _lines(squares: Array, sums: Array, prints: Array) -> Lines:
     count = len(squares)
     typical = squares.sum() / count
     if not typical:
         return Lines(count, 0.0, 0.0, count, 0, 0, 0)
-    jumps = empty = 0
+    jumps = empty = first_empty = 0
     if squares.min() * SCALE_JUMP**2 < squares.max():
-        levels = np.log(np.maximum(squares, typical * 1e-200))
-        jumps = int(np.count_nonzero(np.abs(np.diff(levels)) > 2 * math.log(SCALE_JUMP)))
+        jumps = _jumps(squares)
         filled = squares > typical * EMPTY_ROW**2
         squares, sums, prints = squares[filled], sums[filled], prints[filled]
-        empty, typical = count - len(squares), squares.mean()
+        empty, first_empty, typical = count - len(squares), int(filled.argmin()), squares.mean()
     relative = squares / typical - 1
     order = prints[:, 0].argsort()
     ordered = prints[order]
@@ -149,6 +163,7 @@ def _lines(squares: Array, sums: Array, prints: Array) -> Lines:
         copies,
         _copies(prints, tolerance) if copies else 0,
         jumps,
+        first_empty,
     )
 
 

@@ -29,10 +29,10 @@ class Texture(StrEnum):
     STRUCTURED = "structured"
     REPEATED = "repeated"
     SHIFTED = "shifted"
+    LOW_RANK = "low-rank"
     OUTLIERS = "outliers"
     ORTHOGONAL = "orthogonal"
     RANDOM = "random"
-    LOW_RANK = "low-rank"
     #: None of the others, as training leaves a matrix.
     IRREGULAR = "irregular"
 
@@ -96,14 +96,10 @@ def _is_repeated(lines: Lines, length: int) -> bool:
 
 
 def _is_orthogonal(matrix: Matrix) -> bool:
-    short = min(matrix.rows, matrix.columns, key=lambda lines: lines.total)
-    spread = (
-        min(matrix.rows.spread, matrix.columns.spread)
-        if matrix.rows.total == matrix.columns.total
-        else short.spread
-    )
-    long = max(matrix.rows.total, matrix.columns.total)
-    return matrix.side > 2 and spread < 0.01 / long and matrix.rank_bound > 0.98 * matrix.side
+    """All singular values are equal, and so are the norms along the shorter side."""
+    spread = min(matrix.rows.spread, matrix.columns.spread)
+    longer = max(matrix.rows.total, matrix.columns.total)
+    return matrix.side > 2 and spread < 0.01 / longer and matrix.rank_bound > 0.95 * matrix.side
 
 
 def texture(stats: Stats, spectrum: Spectrum | None = None) -> Texture:
@@ -118,12 +114,7 @@ def texture(stats: Stats, spectrum: Spectrum | None = None) -> Texture:
     if matrix is None:
         return Texture.RANDOM
     rows, columns = matrix.rows, matrix.columns
-    if (
-        3 <= rows.jumps <= rows.total // 4
-        and rows.spread > 1
-        and not rows.copies
-        and shape.count >= 256
-    ):
+    if rows.jumps >= 3 and rows.spread > 1:
         return Texture.PATCHY
     few_values = shape.distinct <= min(8, shape.count // 8) and shape.zero_share > 0.4
     if few_values or (
@@ -136,10 +127,10 @@ def texture(stats: Stats, spectrum: Spectrum | None = None) -> Texture:
         return Texture.REPEATED
     if mean_dominance(stats, matrix) > DOMINANT_MEAN:
         return Texture.SHIFTED
+    if spectrum and spectrum.numerical_rank <= matrix.side / 2:
+        return Texture.LOW_RANK
     if _is_orthogonal(matrix):
         return Texture.ORTHOGONAL
     if stats.peak > OUTLIER_STDS * shape.robust_std > 0 and shape.count >= 256:
         return Texture.OUTLIERS
-    if spectrum and spectrum.numerical_rank <= matrix.side / 2:
-        return Texture.LOW_RANK
     return Texture.RANDOM if irregularity(stats) < SIGMAS else Texture.IRREGULAR

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from initaudit.analysis.facts import Facts
+from initaudit.analysis.layers import Layer
 from initaudit.lint.findings import Finding, Severity, Skipped
 from initaudit.model.graph import Op
 from initaudit.model.hints import Hints
@@ -39,16 +40,15 @@ def _other_guesses(facts: Facts) -> list[_Guess]:
     return guesses
 
 
+def rests_on_guess(layer: Layer) -> bool:
+    """Whether the size that it should have depends on an assumed activation."""
+    assumed = layer.activation_source == "assumed" and layer.activation.slope is None
+    return assumed and not layer.ahead.norm and layer.declared_gain is None
+
+
 def _needs_activation(facts: Facts, finding: Finding) -> bool:
-    """Whether the size of a repaired weight rests on an assumed activation."""
     layers = (facts.layer_named.get(r.tensor) for r in finding.repairs if r.action != "fill")
-    return finding.rule != "recipe-mismatch" and any(
-        layer.activation_source == "assumed"
-        and layer.activation.slope is None
-        and not layer.ahead.norm
-        for layer in layers
-        if layer and layer.declared_gain is None
-    )
+    return finding.rule != "recipe-mismatch" and any(x and rests_on_guess(x) for x in layers)
 
 
 def _under(finding: Finding, guess: _Guess, outcomes: Sequence[Finding | Skipped]) -> Finding:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from initaudit.analysis.facts import Facts
+from initaudit.analysis.gates import forget_gates, is_deliberate, sets_step_sizes
 from initaudit.analysis.layers import Layer
 from initaudit.analysis.propagation.moments import Moments
 from initaudit.analysis.schemes import expected_std
@@ -63,6 +64,47 @@ def reset(facts: Facts, name: str) -> Repair:
     if len(facts.tensors[name].shape) < 2 and name.endswith(("bias", "weight")):
         return Repair(name, "fill", float(name.endswith("weight")))
     return Repair(name, "normal", MODEST_STD)
+
+
+def set_forget_gates(facts: Facts, name: str, level: float) -> list[Repair]:
+    """Where one tensor holds both of a cell's biases, each gets its share."""
+    gates, axis = forget_gates(facts, name), len(facts.tensors[name].shape) - 1
+    return [
+        Repair(name, "fill", level / len(gates), region=Region(axis, g.start, g.stop))
+        for g in gates
+    ]
+
+
+def bias_start(facts: Facts, name: str, keep: bool) -> list[Repair]:
+    """Zero, but for forget gates and step sizes. ``keep`` leaves a bias that is right already."""
+    layer = facts.vectors[name].layer
+    if layer and sets_step_sizes(facts, layer):
+        return [] if keep and is_deliberate(facts, name) else [Repair(name, "step_sizes")]
+    gates = set_forget_gates(facts, name, 1.0) if layer and name == layer.biases[-1] else []
+    if (
+        keep
+        and not gates
+        and (
+            facts.stats[name].zero
+            or (layer and layer.role == "head" and is_deliberate(facts, name))
+        )
+    ):
+        return []
+    return [Repair(name, "fill"), *gates]
+
+
+def orthogonal(facts: Facts, layer: Layer, gain: float | None = None) -> list[Repair]:
+    """Each part on its own. A kernel that sees every position gets a delta (Xiao et al. 2018)."""
+    gain = gain or layer.declared_gain or (1.0 if layer.role == "head" else layer.activation.gain)
+    if layer.taps > 1 and layer.node is not None and layer.kind != "transposed_conv":
+        strides = facts.topology.nodes[layer.node].attrs.get("stride", ())
+        if all(length % 2 for length in layer.tensor.shape[2:]) and math.prod(strides) == 1:
+            return [Repair(layer.name, "delta", gain, layer.groups)]
+    if layer.kind == "linear" and len(layer.tensor.shape) == 3:
+        regions = [Region(0, index, index + 1) for index in range(layer.tensor.shape[0])]
+        return [Repair(layer.name, "orthogonal", gain, region=region) for region in regions]
+    parts = dict.fromkeys(region_of(layer, index) for index in range(len(layer.parts)))
+    return [Repair(layer.name, "orthogonal", gain, region=region) for region in parts]
 
 
 def moments_after(facts: Facts, repair: Repair) -> Moments:

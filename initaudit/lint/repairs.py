@@ -5,8 +5,18 @@ from __future__ import annotations
 from typing import Literal, NamedTuple
 
 Action = Literal[
-    "rescale", "normal", "uniform", "truncated", "orthogonal", "isometric", "fill", "step_sizes"
+    "rescale",
+    "normal",
+    "uniform",
+    "truncated",
+    "orthogonal",
+    "delta",
+    "isometric",
+    "fill",
+    "step_sizes",
 ]
+#: Actions that shape a matrix as a whole. Their value is a gain on its singular values.
+WHOLE_MATRIX = ("orthogonal", "delta", "isometric")
 
 #: The range of a state-space layer's first step sizes (Gu and Dao 2023).
 STEP_SIZES = (1e-3, 1e-1)
@@ -26,8 +36,8 @@ class Repair(NamedTuple):
     #: A key of ``Facts.tensors``.
     tensor: str
     action: Action
-    #: The std to reach; the constant for "fill"; the gain for "orthogonal" and "isometric".
+    #: The std to reach; the constant for "fill"; the gain for ``WHOLE_MATRIX``.
     value: float = 0.0
-    #: For "rescale", the factor that reaches that std; for "isometric", the decay length.
+    #: The factor of "rescale", the groups of "delta", the decay length of "isometric".
     parameter: float = 1.0
     region: Region | None = None

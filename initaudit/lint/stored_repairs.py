@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from initaudit.analysis.facts import Facts
 from initaudit.analysis.reparametrized import Pruned, Reparametrized, WeightNormed
-from initaudit.lint.repairs import Repair
+from initaudit.lint.repairs import WHOLE_MATRIX, Region, Repair
 
 
 def _of_weight_norm(repair: Repair, weight: WeightNormed) -> Iterator[Repair]:
@@ -18,11 +18,21 @@ def _of_weight_norm(repair: Repair, weight: WeightNormed) -> Iterator[Repair]:
         yield Repair(gain, "rescale", 0.0, repair.parameter, region)
         return
     std = abs(repair.value)
-    if repair.action in ("orthogonal", "isometric"):
+    if repair.action in WHOLE_MATRIX:
         std /= math.sqrt(max(weight.shape[0], weight.size // weight.shape[0]))
     if std:  # a direction of zeros has no norm to divide by
         yield repair._replace(tensor=weight.key)
     yield Repair(gain, "fill", std * math.sqrt(weight.size / weight.partner.size), region=region)
+
+
+def _padding(facts: Facts, repair: Repair) -> Iterator[Repair]:
+    """A table that is drawn anew keeps its one row of zeros."""
+    table = facts.layer_named.get(repair.tensor)
+    if table and table.role == "token" and repair.action not in ("rescale", "fill"):
+        for rows in (matrix.rows for matrix in table.matrices if matrix.rows.empty == 1):
+            yield Repair(
+                table.name, "fill", region=Region(0, rows.first_empty, rows.first_empty + 1)
+            )
 
 
 def on_stored(facts: Facts, repairs: Iterable[Repair]) -> Iterator[Repair]:
@@ -39,3 +49,4 @@ def on_stored(facts: Facts, repairs: Iterable[Repair]) -> Iterator[Repair]:
                 yield repair._replace(tensor=weight.key)
         else:
             yield repair
+            yield from _padding(facts, repair)

@@ -42,7 +42,8 @@ def _call(facts: Facts, repair: Repair) -> str:
     )
     if repair.region:
         axis = 0 if exported else repair.region.axis
-        target += f"[{':, ' * axis}{repair.region.start}:{repair.region.stop}]"
+        _, start, stop = repair.region
+        target += f"[{':, ' * axis}{start}{f':{stop}' if stop > start + 1 else ''}]"
     if action == "fill":
         named = {0: "zeros_", 1: "ones_"}.get(value)  # type: ignore[call-overload]
         return (
@@ -54,7 +55,9 @@ def _call(facts: Facts, repair: Repair) -> str:
     if action == "rescale" and not value:
         return f"{target}.data.mul_({repair.parameter:.4g})"
     if action == "orthogonal":
-        return f"{'delta_' if layer and layer.taps > 1 else 'nn.init.'}orthogonal_({target}, gain={value:.4g})"
+        return f"nn.init.orthogonal_({target}, gain={value:.4g})"
+    if action == "delta":
+        return f"delta_orthogonal_({target}, gain={value:.4g}, groups={repair.parameter:.0f})"
     if action == "isometric":
         return f"isometric_({target}, gain={value:.4g}, tau={repair.parameter:.4g})"
     if action == "truncated":

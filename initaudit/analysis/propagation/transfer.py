@@ -146,6 +146,10 @@ def _function(node: Node, operands: Sequence[Moments]) -> Step:
     (x,), function = operands, node.attrs["activation"]
     if function.slope is not None:
         return Step(add(x.scaled(function.slope), Moments(function.at_zero)), (function.slope**2,))
+    spread = x.fixed + x.signal
+    if function.name == "other" and 16 * x.mean * x.mean > spread > x.mean * x.mean / 25:
+        # What feeds a root, a logarithm or an exponent has one sign, which a Gaussian's tail lacks.
+        x = x.scaled(abs(x.mean) / 5 / math.sqrt(spread))._replace(mean=x.mean)
     out, response = activate(x, function)
     return Step(out, (response.slope_power,), response.dead, response.saturated)
 

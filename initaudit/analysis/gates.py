@@ -1,0 +1,50 @@
+"""Biases with a job of their own: forget gates, state-space step sizes and a head's prior."""
+
+from __future__ import annotations
+
+from initaudit.analysis.facts import Facts
+from initaudit.analysis.layers import Layer
+from initaudit.model.graph import Op
+
+#: What the step-size projection is called, for files without a graph.
+STEP_SIZE_NAMES = ("dt_proj", "dt_projs")
+
+
+def sets_step_sizes(facts: Facts, layer: Layer) -> bool:
+    """Whether it feeds a softplus whose result scales an exponent."""
+    if facts.structure != "graph":
+        return any(word in STEP_SIZE_NAMES for word in layer.name.split("."))
+    if layer.activation.name != "softplus" or layer.node is None:
+        return False
+    after = (facts.topology.nodes[i] for i in facts.topology.beyond(layer.node))
+    functions = [node.attrs["activation"] for node in after if node.op is Op.FUNCTION]
+    # exp is the function whose value and slope at zero are both one.
+    return any(
+        f.slope is None and f.at_zero == 1 and abs(abs(f.slope_at_zero) - 1) < 1e-3
+        for f in functions
+    )
+
+
+def forget_gates(facts: Facts, name: str) -> list[range]:
+    """Where an LSTM's forget gates lie on this bias's last axis; empty for any other bias."""
+    layer, shape = facts.vectors[name].layer, facts.tensors[name].shape
+    if layer is None or layer.node is None or layer.kind != "recurrent" or not shape:
+        return []
+    attrs, units = facts.topology.nodes[layer.node].attrs, layer.fan_out
+    if attrs["cell"] != "lstm" or shape[-1] % (4 * units):
+        return []
+    # A bias that the graph has yet to stack and reorder is stored in torch's order.
+    gate = (attrs["gates"] if len(shape) > 1 else "ifgo").index("f")
+    return [range(start, start + units) for start in range(gate * units, shape[-1], 4 * units)]
+
+
+def is_deliberate(facts: Facts, name: str) -> bool:
+    """Whether this bias is off zero for one of those reasons."""
+    layer, stats = facts.vectors[name].layer, facts.stats[name]
+    if layer is None:
+        return False
+    if layer.kind == "recurrent":
+        return stats.shape.distinct == 2 and stats.low == 0
+    if layer.role == "head":
+        return stats.constant and stats.mean < 0
+    return stats.mean < 0 and sets_step_sizes(facts, layer)

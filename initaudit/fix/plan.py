@@ -1,0 +1,196 @@
+"""Decides what to change: repairs are applied to a lazy copy, which is audited again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from initaudit.analysis.facts import Facts
+from initaudit.analysis.pipeline import Memory
+from initaudit.errors import UsageError
+from initaudit.fix.draws import Stream
+from initaudit.fix.lsuv import unit_variance
+from initaudit.fix.repaired import Repaired
+from initaudit.fix.schemes import redraw
+from initaudit.fix.source import as_function
+from initaudit.lint.engine import DEFAULTS, judge
+from initaudit.lint.findings import Finding
+from initaudit.lint.guesses import ACTIVATION, rests_on_guess
+from initaudit.lint.remedies import bias_start, reset
+from initaudit.lint.repairs import Repair
+from initaudit.lint.settings import Settings
+from initaudit.lint.stored_repairs import on_stored
+from initaudit.lint.suggestion import suggest
+from initaudit.model.hints import matches
+from initaudit.model.network import Model
+from initaudit.model.tensor import Tensor
+
+#: One fault can hide another, so the copy is audited and repaired up to this often.
+ROUNDS = 5
+
+Measure = Callable[[Mapping[str, Tensor]], Model]
+
+
+class Step(NamedTuple):
+    """One change to one stored tensor. ``reason`` is a rule or an option."""
+
+    tensor: str
+    description: str
+    reason: str
+
+
+def _describe(repair: Repair) -> str:
+    region = repair.region
+    place = f" in {region.start}:{region.stop} of axis {region.axis}" if region else ""
+    if repair.action == "rescale":
+        return f"multiplied by {repair.parameter:.3g}{place}"
+    if repair.action == "fill":
+        return f"set to {repair.value:.4g}{place}"
+    if repair.action == "step_sizes":
+        return "drawn to give step sizes of 0.001 to 0.1"
+    size = "std" if repair.action in ("normal", "uniform", "truncated") else "gain"
+    kind = "delta-orthogonal" if repair.action == "delta" else repair.action
+    return f"drawn anew, {kind} with {size} {repair.value:.3g}{place}"
+
+
+class Plan:
+    """``replacements`` are lazy, and keyed as the model's tensors. ``left`` is what stays wrong."""
+
+    def __init__(self, model: Model, seed: int) -> None:
+        self._model, self._seed = model, seed
+        self._applied: list[tuple[Facts, list[Repair]]] = []
+        self._counts: dict[str, int] = {}
+        self.steps: list[Step] = []
+        self.left: list[Finding] = []
+        self.replacements: dict[str, Tensor] = {}
+
+    def repaired_model(self) -> Model:
+        if not self.replacements:
+            return self._model
+        tensors = self._model.tensors | self.replacements
+        diverged = [name for name in self._model.diverged if name not in self.replacements]
+        return replace(self._model, tensors=tensors, measurements=None, diverged=diverged)
+
+    def apply(self, facts: Facts, repairs: Iterable[tuple[Repair, str]]) -> None:
+        """Repairs with their reasons. Tied tensors take those of the first name, and stay tied."""
+        owners: dict[str, tuple[str, str]] = {}
+        applied = []
+        for repair, reason in repairs:
+            ties = facts.ties(repair.tensor)
+            if owners.setdefault(ties[0], (repair.tensor, reason)) != (repair.tensor, reason):
+                continue
+            applied.append(repair)
+            for stored in on_stored(facts, [repair]):
+                key = stored.tensor
+                self._counts[key] = self._counts.get(key, -1) + 1
+                base = self.replacements.get(key, self._model.tensors[key])
+                tensor = Repaired(base, stored, Stream(self._seed, key, self._counts[key]))
+                self.replacements |= dict.fromkeys(ties if key == repair.tensor else [key], tensor)
+                self.steps.append(Step(key, _describe(stored), reason))
+        self._applied.append((facts, applied))
+
+    def to_source(self) -> str:
+        """Python that defines ``initialize(model)``, which makes the same repairs."""
+        return as_function("\n".join(suggest(*pair) for pair in self._applied if pair[1]))
+
+
+def _obstacle(facts: Facts, finding: Finding) -> str:
+    """Why the finding cannot be repaired, if it cannot."""
+    if finding.unfixable:
+        return finding.unfixable
+    if not any(on_stored(facts, finding.repairs)):
+        return "no change to the weights mends it"
+    if not any(facts.is_fresh(repair.tensor) for repair in finding.repairs):
+        return "the tensors are trained; --reinit draws them anew"
+    return ""
+
+
+def _repair_findings(plan: Plan, settings: Settings, memory: Memory, rounds: int) -> None:
+    tried: set[tuple[str, str]] = set()
+    for remaining in range(rounds, -1, -1):
+        facts, findings, _ = judge(plan.repaired_model(), settings, memory)
+        failing = [finding for finding in findings if finding.severity >= settings.fail_on]
+        repairs = [
+            (repair, finding.rule)
+            for finding in failing
+            if not _obstacle(facts, finding)
+            for repair in finding.repairs
+            if facts.is_fresh(repair.tensor) and (repair.tensor, finding.rule) not in tried
+        ]
+        if not repairs or not remaining:
+            usual = (
+                "its repair does not remove it" if rounds else "the scheme does not suit this model"
+            )
+            plan.left = [f._replace(unfixable=_obstacle(facts, f) or usual) for f in failing]
+            return
+        plan.apply(facts, repairs)
+        tried.update((repair.tensor, rule) for repair, rule in repairs)
+
+
+def _named(facts: Facts, globs: Sequence[str]) -> list[str]:
+    names: list[str] = []
+    for glob in globs:
+        found = [
+            name
+            for name in facts.tensors
+            if (matches(name, glob) or matches(facts.model.source_names.get(name, name), glob))
+            and (facts.is_parameter(name) or name.endswith(("running_mean", "running_var")))
+        ]
+        if not found:
+            raise UsageError(f"--reinit {glob} matches no weight of {facts.model.path}")
+        names += found
+    return list(dict.fromkeys(names))
+
+
+def _anew(
+    facts: Facts, findings: list[Finding], scheme: str, named: list[str], tau: float | None
+) -> list[Repair]:
+    """What a scheme and ``--reinit`` draw. Deliberate zeros and fixed tables stay."""
+    chosen = dict.fromkeys(named)
+    if scheme != "auto":
+        faulty = {
+            name for f in findings if f.severity for name in f.tensors if name in facts.tensors
+        }
+        for layer in facts.layers:
+            if layer.fresh or (layer.name in faulty and layer.state != "trained"):
+                chosen |= dict.fromkeys([layer.name, *filter(facts.is_fresh, layer.biases)])
+    layers = [layer for layer in facts.layers if layer.name in chosen]
+    if scheme == "auto" and any(map(rests_on_guess, layers)):
+        raise UsageError(f"--reinit would have to assume that {ACTIVATION}")
+    repairs = list(redraw(facts, layers, scheme, tau))
+    for name in chosen:
+        vector = facts.vectors.get(name)
+        if vector and vector.layer:
+            repairs += bias_start(facts, name, keep=name not in named)
+        elif name not in facts.layer_named:
+            repairs.append(reset(facts, name))
+    return repairs
+
+
+def make_plan(
+    model: Model,
+    settings: Settings = DEFAULTS,
+    scheme: str = "auto",
+    reinit: Sequence[str] = (),
+    seed: int = 0,
+    measure: Measure | None = None,
+    memory: Memory | None = None,
+) -> Plan:
+    """``measure`` probes the model with some tensors replaced; only lsuv needs it."""
+    plan, memory = Plan(model, seed), memory or Memory()
+    if scheme != "auto" or reinit:
+        facts, findings, _ = judge(model, settings, memory)
+        repairs = _anew(facts, findings, scheme, _named(facts, reinit), settings.isometric_tau)
+        reason = "--reinit" if scheme == "auto" else f"--scheme {scheme}"
+        plan.apply(facts, ((repair, reason) for repair in repairs))
+        if scheme == "lsuv":
+            if measure is None:
+                raise UsageError("lsuv has to run the model; name its code with --model")
+            drawn = {repair.tensor for repair in repairs}
+            names = [x.name for x in facts.layers if x.name in drawn and x.role != "adapter"]
+            first = [name for name in dict.fromkeys(names) if facts.ties(name)[0] == name]
+            for repair in unit_variance(first, settings.hints, lambda: measure(plan.replacements)):
+                plan.apply(facts, [(repair, reason)])
+    _repair_findings(plan, settings, memory, ROUNDS if scheme == "auto" else 0)
+    return plan
