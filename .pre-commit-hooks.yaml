@@ -4,7 +4,7 @@
   entry: initaudit --skip-non-models
   language: python
   # By name, since `types: [binary]` would pass over a Git LFS pointer in silence.
-  files: '(?i)(\.(pt|pt2|pth|pth\.tar|bin|ckpt|safetensors|onnx|onnx[._]data|distcp)|\.(safetensors|bin)\.index\.json)$'
+  files: '(?i)(\.(pt|pt2|ptl|pth|pth?\.tar|jit|torchscript|bin|ckpt|safetensors|onnx|onnx[._]data|distcp)|\.(safetensors|bin)\.index\.json)$'
   require_serial: true
 
 - id: initaudit-models

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from initaudit import formats
+from initaudit.analysis.pipeline import Memory
+from initaudit.analysis.scan import Progress, Scanner, scan
 from initaudit.errors import UsageError
 from initaudit.lint import engine
 from initaudit.lint import settings_values as values
@@ -46,7 +48,7 @@ class Auditor:
         baseline: Path | bool = True,
         compare: Subject | None = None,
         details: bool = False,
-        progress: Callable[[int, int], None] = _no_progress,
+        progress: Progress = _no_progress,
     ) -> None:
         """``baseline`` is a file, True for the one that the settings name, or False for none."""
         self._projects, self._arguments, self._baseline = projects, arguments, baseline
@@ -64,15 +66,18 @@ class Auditor:
         settings = self._settings(subject)
         loaded = self._load(subject)
         destination = None if request.dry_run else self._destination(loaded, request)
-        plan = self._plan(loaded, settings, request)
+        memory = Memory(lambda requests, _: scan(requests, self._progress))
+        plan = self._plan(loaded, settings, request, memory)
         fix = Fix.of(loaded.model.path, plan, applied=not request.dry_run)
+        if request.dry_run:
+            return self._judge(loaded, subject, settings, memory)._replace(fix=fix)
         if loaded.stored and destination:
-            formats.write_copy(loaded.stored, loaded.stored_keys(plan.replacements), destination)
+            formats.write_copy(loaded.stored, loaded.for_file(plan.replacements), destination)
             loaded = self._load(subject._replace(path=destination))
-        elif not request.dry_run:
+        else:
             from initaudit.probe.live import overwrite
 
-            overwrite(loaded.module, plan.replacements)
+            overwrite(loaded.model, plan.replacements)
             loaded = self._load(subject)
         # The copy answers to the settings and the baseline of its original.
         return self._judge(loaded, subject, settings)._replace(fix=fix)
@@ -87,14 +92,18 @@ class Auditor:
         self.inputs.update(loaded.files)
         return loaded
 
-    def _judge(self, loaded: Loaded, subject: Subject, settings: Settings) -> Outcome:
-        result = engine.check(loaded.model, settings, self._progress, self._details)
+    def _judge(
+        self, loaded: Loaded, subject: Subject, settings: Settings, scanner: Scanner = scan
+    ) -> Outcome:
+        result = engine.check(loaded.model, settings, self._progress, self._details, scanner)
         comparison = None
         if self._compare:
             from initaudit.lint.compare import compare
 
             # The same code explains both sets of weights, so that their findings can be compared.
-            old = self._load(self._compare._replace(code=subject.code)).model
+            old = self._load(
+                subject._replace(path=self._compare.path, live=self._compare.live, probe=False)
+            ).model
             before = engine.check(old, settings, self._progress)
             comparison, found = compare(old, before, loaded.model, result, self._progress)
             found = engine.apply_settings(found, settings)
@@ -127,10 +136,14 @@ class Auditor:
             raise UsageError(f"{destination} exists; to replace it, name it with --fix-output")
         return destination
 
-    def _plan(self, loaded: Loaded, settings: Settings, request: FixRequest) -> Plan:
+    def _plan(
+        self, loaded: Loaded, settings: Settings, request: FixRequest, memory: Memory
+    ) -> Plan:
         from initaudit.fix.plan import make_plan
         from initaudit.fix.schemes import SCHEMES
 
         scheme = values.choice(request.scheme, SCHEMES, "scheme")
         reinit = values.texts(request.reinit)
-        return make_plan(loaded.model, settings, scheme, reinit, request.seed, loaded.measure)
+        return make_plan(
+            loaded.model, settings, scheme, reinit, request.seed, loaded.measure, memory
+        )

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Mapping
+from contextlib import chdir
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,6 +27,8 @@ class Subject(NamedTuple):
     example_inputs: Any = None
     probe: bool = False
     device: Any = None
+    #: The working folder for ``code``.
+    folder: Path = Path()
 
     @classmethod
     def of(cls, model: Any) -> Subject:
@@ -46,18 +50,37 @@ class Loaded:
     """A subject, read and, if asked for, run."""
 
     def __init__(self, subject: Subject) -> None:
-        self.subject = subject
+        self.subject, self.module = subject, subject.live
+        path = subject.path.absolute() if subject.path and subject.folder.parts else subject.path
         #: The file as it is stored, also where code supplies the graph.
-        self.stored = formats.read(subject.path) if subject.path else None
-        self.module, notes = subject.live, []
-        if subject.code:
-            from initaudit.probe.user_code import build_model
+        self.stored = formats.read(path) if path else None
+        #: Every file that was read, the weights first.
+        self.files = list(self.stored.files) if self.stored else []
+        self.model = self._build(subject.code) if subject.code else self._read(subject.probe, {})
 
-            self.module, notes = build_model(subject.code, self.stored)
-        self.model = self._read(subject.probe, {})
-        self.model.notes += notes
-        if subject.code:
-            self.model.path = str(subject.key)
+    def _build(self, code: str) -> Model:
+        from initaudit.probe.user_code import build_model
+
+        with chdir(self.subject.folder):
+            self.module, notes = build_model(code, self.stored)
+        name = code.rpartition(":")[0].strip()
+        source = getattr(sys.modules.get(name), "__file__", None) or self.subject.folder / name
+        self.files.append(str(source))
+        model = self._read(self.subject.probe, {})
+        model.path = str(self.subject.key)
+        model.notes += notes
+        if self.stored:
+            model.steps, model.extras = self.stored.steps, self.stored.extras
+        return model
+
+    def for_file(self, replacements: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """Under the file's keys, which code may spell otherwise, and only those that it has."""
+        if not (self.stored and self.subject.code):
+            return replacements
+        from initaudit.probe.user_code import stored_keys
+
+        keys = stored_keys(self.module, self.stored)
+        return {keys[key]: tensor for key, tensor in replacements.items() if key in keys}
 
     def measure(self, replacements: Mapping[str, Tensor]) -> Model:
         """Probe the model as it would be with these tensors."""
@@ -78,11 +101,6 @@ class Loaded:
         if inputs:
             model.notes.append("The example input was not used: that takes --probe or --model.")
         return model
-
-    @property
-    def files(self) -> list[str]:
-        """Every file that was read, the weights first."""
-        return [*(self.stored.files if self.stored else ()), *self.model.files]
 
 
 def _read_state_dict(weights: Mapping[str, Any]) -> Model:

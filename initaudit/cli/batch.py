@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -88,6 +89,8 @@ class Batch:
             raise UsageError(f"--fix-output and --export-plan take one model, not {len(subjects)}")
         for subject in subjects:
             self._projects.nearest(subject.path)  # wrong settings stop the run before it starts
+        if flags.compare:
+            formats.read(flags.compare)  # if it holds no model, that must not skip the others
         self._auditor.inputs.update(flags.paths, filter(None, (one.path for one in subjects)))
 
         # What a user's own code prints must not end up in the report.
@@ -104,20 +107,14 @@ class Batch:
         outputs.write_report(run, flags)
         return run.status
 
-    @contextmanager
-    def _guarded(self, name: object) -> Iterator[None]:
-        try:
-            yield
-        except (Exception, SystemExit) as error:  # a user's module may call sys.exit
-            self._progress.clear()
-            self._failures.append(Failure(str(name), complain(error, str(name))))
+    def _fail(self, name: object, error: BaseException) -> None:
+        self._failures.append(Failure(str(name), complain(error, str(name))))
 
     def _declared(self) -> list[Subject]:
         project, flags = self._projects.nearest(), self._flags
         if not project.models:
             place = project.file or "no settings file was found"
             raise UsageError(f"{place}: --declared-models needs a `models` entry in the settings")
-        sys.path.insert(0, str(project.root))
         return [
             Subject(
                 Path(os.path.relpath(project.root / one["weights"])) if "weights" in one else None,
@@ -125,6 +122,7 @@ class Batch:
                 example_inputs=_inputs(one.get("input", ())),
                 probe=flags.probe or one.get("probe", False),
                 device=flags.device,
+                folder=project.root,
             )
             for one in project.models
         ]
@@ -132,23 +130,24 @@ class Batch:
     def _named(self) -> list[Subject]:
         flags = self._flags
         shared = Subject(None, flags.model, None, _inputs(flags.inputs), flags.probe, flags.device)
-        models: dict[Path, Path] = {}
-        for path in flags.paths:
-            with self._guarded(path):
-                for model in self._models_at(path):
-                    models.setdefault(absolute(model), model)
-        return [shared._replace(path=path) for path in models.values()] if flags.paths else [shared]
+        if not flags.paths:
+            return [shared]
+        folders = [path for path in flags.paths if os.path.isdir(path)]  # noqa: PTH112
+        named = formats.find_models(path for path in flags.paths if path not in folders)
+        models = {
+            absolute(one): one for one in (self._kept(named) if flags.skip_non_models else named)
+        }
+        for folder in folders:
+            found = self._kept(formats.find_models([folder]))
+            if not found and not flags.skip_non_models:
+                self._fail(folder, ReadError(f"{folder}: the settings exclude every model in it"))
+            for model in found:
+                if models.setdefault(absolute(model), model) is model and model != folder:
+                    self._found_in[model] = folder
+        return [shared._replace(path=path) for path in models.values()]
 
-    def _models_at(self, path: Path) -> list[Path]:
-        models = formats.find_models([path])
-        searched = path.is_dir() and models != [path]
-        if searched or self._flags.skip_non_models:
-            models = [one for one in models if not self._projects.nearest(one).excludes(one)]
-        if searched:
-            self._found_in |= {one: path for one in models if one not in self._flags.paths}
-            if not models and not self._flags.skip_non_models:
-                raise ReadError(f"{path}: no model file was found in this folder")
-        return models
+    def _kept(self, models: list[Path]) -> list[Path]:
+        return [model for model in models if not self._projects.nearest(model).excludes(model)]
 
     def _audit(self, subjects: list[Subject]) -> Iterator[tuple[Subject, Outcome]]:
         flags = self._flags
@@ -159,25 +158,23 @@ class Batch:
             not flags.repairs,
             flags.fix_output,
         )
+        work = partial(self._auditor.fix, request=request) if flags.plans else self._auditor.audit
         barren = set()
         for index, subject in enumerate(subjects):
             self._progress.begin(str(subject.key), index, len(subjects))
-            with self._guarded(subject.key):
-                try:
-                    if flags.plans:
-                        yield subject, self._auditor.fix(subject, request)
-                    else:
-                        yield subject, self._auditor.audit(subject)
-                except NotAModelError as error:
-                    if not flags.skip_non_models and subject.path not in self._found_in:
-                        raise
+            try:
+                yield subject, work(subject)
+            except (Exception, SystemExit) as error:  # a user's module may call sys.exit
+                self._progress.clear()
+                optional = flags.skip_non_models or subject.path in self._found_in
+                if optional and isinstance(error, NotAModelError):
                     barren.add(subject.path)
-                    self._progress.clear()
-                    terminal.say(f"skipped {error}")
+                    terminal.say(f"skipped: {error}")
+                else:
+                    self._fail(subject.key, error)
         self._progress.clear()
         # A gate that checks nothing must not pass.
         fruitful = {folder for path, folder in self._found_in.items() if path not in barren}
         for folder in dict.fromkeys(self._found_in.values()):
             if folder not in fruitful and not flags.skip_non_models:
-                with self._guarded(folder):
-                    raise ReadError(f"{folder}: no file in this folder holds a model")
+                self._fail(folder, ReadError(f"{folder}: no file in this folder holds a model"))

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-import os
 import re
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 
+from initaudit.analysis.scan import Progress
+from initaudit.analysis.threads import run_all
 from initaudit.lint.baseline import keys, unknown
 from initaudit.lint.compare_pages import OVERWRITTEN, UNCHANGED
 from initaudit.lint.findings import Finding, Severity
@@ -151,25 +151,23 @@ def _findings(
 
 
 def compare(
-    old: Model, before: Result, new: Model, after: Result, progress: Callable[[int, int], None]
+    old: Model, before: Result, new: Model, after: Result, progress: Progress
 ) -> tuple[Comparison, list[Finding]]:
     """The differences between two audited models, and the findings that only they show."""
     earlier, looks_trained = _counterparts(old, new), _trained(after)
 
-    def change(name: str) -> TensorChange:
-        if name not in earlier:
-            return TensorChange(name, "added")
-        return _change(name, old.tensors[earlier[name]], new.tensors[name], looks_trained(name))
+    found = {name: TensorChange(name, "added") for name in new.tensors}
+    done, total = 0, sum(new.tensors[name].size for name in earlier)
 
-    changes, done, total = [], 0, sum(tensor.size for tensor in new.tensors.values())
-    pool = ThreadPoolExecutor(os.cpu_count())
-    try:
-        for found in pool.map(change, new.tensors):
-            changes.append(found)
-            done += new.tensors[found.name].size
-            progress(done, total)
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+    def examine(name: str) -> None:
+        nonlocal done
+        tensor = new.tensors[name]
+        found[name] = _change(name, old.tensors[earlier[name]], tensor, looks_trained(name))
+        done += tensor.size
+        progress(done, total)
+
+    run_all(examine, sorted(earlier, key=lambda name: -new.tensors[name].size))
+    changes = list(found.values())
     later = {was: name for name, was in earlier.items()}
     changes += [TensorChange(name, "lost") for name in old.tensors if name not in later]
 

@@ -63,7 +63,9 @@ def _rank(group: Group) -> str:
     ranks = [layer.effective_rank or layer.effective_rank_at_least for layer in group]
     known = [rank for rank in ranks if rank is not None and math.isfinite(rank)]
     exact = all(layer.effective_rank is not None for layer in group)
-    return f"{'' if exact and len(group) == 1 else '>='}{min(known):.0f}" if known else "-"
+    if not known:
+        return "-"
+    return f"{known[0]:.0f}" if exact and len(group) == 1 else f">={math.floor(min(known))}"
 
 
 def _rms(layer: LayerSummary) -> float | None:
@@ -126,6 +128,7 @@ def draw(result: Result, fold: bool = True) -> str:
 
     shown = rows(result, fold)
     used = [i for i in range(len(HEADERS)) if any(row[i].strip("-") for row in shown)]
-    cells = [[row[i] for i in used] for row in shown]
-    table = tabulate(cells, [HEADERS[i] for i in used], disable_numparse=True)
+    # As a plain row, the heading gets no padding, which would cost twenty columns.
+    cells = [[row[i] for i in used] for row in (HEADERS, *shown)]
+    table = tabulate(cells, tablefmt="plain", disable_numparse=True)
     return f"{table}\n{legend(result, len(shown))}".rstrip()

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from initaudit.formats.search import MODEL_SUFFIXES
 from tests.gate.support import ROOT, environment
 
 HOOKS = yaml.safe_load((ROOT / ".pre-commit-hooks.yaml").read_text())
@@ -37,6 +38,11 @@ def test_the_action_takes_any_file_name_as_a_name(folder):
     assert f"::error file={name},line=1" in ran.stdout
     assert "2 models: 1 failed, 1 passed" in ran.stdout
     assert not Path("ran").exists()
+
+
+def test_the_file_hook_sees_what_a_folder_search_sees():
+    names = [f"m{suffix}" for suffix in (*MODEL_SUFFIXES, ".onnx.data", ".bin.index.json")]
+    assert [name for name in [*names, "m.py"] if re.search(HOOKS[0]["files"], name)] == names
 
 
 @pytest.fixture

@@ -112,8 +112,8 @@ def test_flags_win():
     ],
 )
 def test_file_globs(glob, path, matches):
-    text = f"[per-file-ignores]\n'{glob}' = 'low-rank'\n[[overrides]]\nfiles = '{glob}'\nexact-rank = true"
-    settings = read(text, path)
+    override = f"[[overrides]]\nfiles = '{glob}'\nexact-rank = true"
+    settings = read(f"[per-file-ignores]\n'{glob}' = 'low-rank'\n{override}", path)
     assert ("low-rank" in settings.ignore) == settings.hints.exact_rank == matches
 
 
