@@ -56,6 +56,8 @@ class Auditor:
         self._baselines = {baseline: Baseline.read(baseline)} if isinstance(baseline, Path) else {}
         #: Every file that was read so far, none of which an output may replace.
         self.inputs: set[str | Path] = set(self._baselines)
+        if compare and compare.path:
+            self.inputs.update(formats.read(compare.path).files)
 
     def audit(self, subject: Subject) -> Outcome:
         settings = self._settings(subject)

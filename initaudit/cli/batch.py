@@ -89,8 +89,6 @@ class Batch:
             raise UsageError(f"--fix-output and --export-plan take one model, not {len(subjects)}")
         for subject in subjects:
             self._projects.nearest(subject.path)  # wrong settings stop the run before it starts
-        if flags.compare:
-            formats.read(flags.compare)  # if it holds no model, that must not skip the others
         self._auditor.inputs.update(flags.paths, filter(None, (one.path for one in subjects)))
 
         # What a user's own code prints must not end up in the report.

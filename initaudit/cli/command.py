@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import click
 
@@ -13,32 +12,34 @@ from initaudit.cli.options import Flags, command
 from initaudit.errors import UsageError
 from initaudit.lint import settings_values as values
 from initaudit.lint.registry import documented_rules
+from initaudit.version import __version__
 
 
-def _dispatch(**parsed: Any) -> int:
-    flags = Flags(**parsed)
-    if flags.list_rules:
+def _dispatch(context: click.Context) -> int:
+    flags = Flags(**context.params)
+    if flags.help:
+        terminal.show(context.get_help())
+    elif flags.version:
+        terminal.show(f"initaudit {__version__}")
+    elif flags.list_rules:
         width = max(map(len, documented_rules()))
         rules = documented_rules().values()
         terminal.show("\n".join(f"{rule.name:<{width}}  {rule.summary}" for rule in rules))
-        return 0
-    if flags.explain is not None:
+    elif flags.explain is not None:
         terminal.show(documented_rules()[values.rule(flags.explain)].manual)
-        return 0
-    flags.check()
-    return Batch(flags).run()
+    else:
+        flags.check()
+        return Batch(flags).run()
+    return 0
 
 
 def run(arguments: Sequence[str]) -> int:
     """Run the command in this process, and return its exit status."""
-    built = command(_dispatch)
     try:
         # Not click's own ``main``, which turns a closed pipe and Ctrl-C into "findings" (1).
-        with built.make_context("initaudit", list(arguments)) as context:
-            status: int = built.invoke(context)
-            return status
-    except click.exceptions.Exit as done:
-        return done.exit_code
+        return _dispatch(
+            command().make_context("initaudit", list(arguments), max_content_width=100)
+        )
     except click.ClickException as error:
         complain(UsageError(error.format_message()))
     except Exception as error:

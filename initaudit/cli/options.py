@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,7 +10,6 @@ import click
 
 from initaudit.errors import UsageError
 from initaudit.report import MODULES
-from initaudit.version import __version__
 
 
 class Flags(NamedTuple):
@@ -44,6 +43,8 @@ class Flags(NamedTuple):
     layers: str
     list_rules: bool
     explain: str | None
+    version: bool
+    help: bool
 
     @property
     def plans(self) -> bool:
@@ -78,7 +79,7 @@ class Flags(NamedTuple):
 
 
 def _flag(name: str, text: str) -> click.Option:
-    return click.Option([name], is_flag=True, help=text)
+    return click.Option(name.split(), is_flag=True, help=text)
 
 
 def _value(name: str, metavar: str, text: str, **more: Any) -> click.Option:
@@ -100,7 +101,7 @@ search. The exit status is 0 if every model passed, 1 if one has a finding at or
 and 2 for a usage error or a model that could not be audited."""
 
 
-def command(callback: Callable[..., int]) -> click.Command:
+def command() -> click.Command:
     parameters = [
         click.Argument(["paths"], nargs=-1, type=_PATH, metavar="PATH..."),
         _value("--activation", "NAME", "The activation, where the file does not say."),
@@ -137,8 +138,7 @@ def command(callback: Callable[..., int]) -> click.Command:
         _one_of("--layers", ("auto", "all", "none"), "How much of the layer table to print."),
         _flag("--list-rules", "List the rules and exit."),
         _value("--explain", "RULE", "Print a rule's page and exit."),
+        _flag("--version", "Print the version and exit."),
+        _flag("--help -h", "Print this text and exit."),
     ]
-    built = click.Command(
-        "initaudit", {"help_option_names": ["-h", "--help"]}, callback, parameters, _HELP
-    )
-    return click.version_option(__version__, message="initaudit %(version)s")(built)
+    return click.Command("initaudit", params=parameters, help=_HELP, add_help_option=False)

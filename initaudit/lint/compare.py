@@ -64,13 +64,14 @@ def _is_multiple(old: Tensor, new: Tensor, factor: float, roundings: float) -> b
 
 
 def _fit(old: Tensor, new: Tensor) -> tuple[float, float]:
-    """The least-squares factor from old to new, and their correlation; NaN where undefined."""
+    """The least-squares factor from old to new, and their correlation; NaN if a value is."""
     sums = np.zeros(5)
     for narrow_a, narrow_b in _side_by_side(old, new):
         a, b = narrow_a.astype(np.float64), narrow_b.astype(np.float64)
         sums += a.sum(), b.sum(), a @ a, b @ b, a @ b
     a, b, aa, bb, ab = sums / old.size
-    return float(ab / aa), float((ab - a * b) / np.sqrt((aa - a * a) * (bb - b * b)))
+    spread = np.sqrt(np.maximum(aa - a * a, 0)) * np.sqrt(np.maximum(bb - b * b, 0))
+    return float(ab / aa), float((ab - a * b) / spread) if spread else 0.0
 
 
 def _change(name: str, old: Tensor, new: Tensor, looks_trained: bool) -> TensorChange:
@@ -91,8 +92,8 @@ def _change(name: str, old: Tensor, new: Tensor, looks_trained: bool) -> TensorC
         if could_be and _is_multiple(old, new, factor, roundings):
             return TensorChange(name, "rescaled", factor)
     # Long training forgets the initial draw too, so the new values must also look untrained.
-    related = correlation > min(0.9, CHANCE_SIGMAS / math.sqrt(old.size))
-    return TensorChange(name, "updated" if related or looks_trained else "redrawn")
+    unrelated = correlation < min(0.9, CHANCE_SIGMAS / math.sqrt(old.size))
+    return TensorChange(name, "redrawn" if unrelated and not looks_trained else "updated")
 
 
 def _trained(result: Result) -> Callable[[str], bool]:

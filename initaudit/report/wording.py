@@ -14,6 +14,7 @@ from initaudit.report.outcome import Fix, Outcome, Run
 if TYPE_CHECKING:
     from initaudit.lint.compare import Comparison
 
+_SIZE = re.compile(r"(?:(?<=by )|(?<=std )|(?<=gain ))(\d[\d.]*(?:e[-+]\d+)?)")
 _STRUCTURES = {"graph": "exact graph", "module": "graph from modules", "name": "graph from names"}
 
 
@@ -97,7 +98,7 @@ def explanation(finding: Finding) -> str:
 
 
 def _fix_headline(fix: Fix, path: str) -> str:
-    tensors = count(len(fix.changes), "tensor")
+    tensors = count(len({change.tensor for change in fix.changes}), "tensor")
     if not fix.changes:
         cause = "Nothing could be repaired" if fix.left else "Nothing needed repair"
         copy = f"; {path} is an identical copy" if fix.applied and path != fix.source else ""
@@ -109,10 +110,16 @@ def _fix_headline(fix: Fix, path: str) -> str:
 
 def _fix_lines(fix: Fix) -> list[str]:
     """A line for each kind of change, and for each finding that is left."""
-    alike: dict[tuple[str, str], list[str]] = {}
-    for change in fix.changes:
-        alike.setdefault((change.description, change.reason), []).append(change.tensor)
-    lines = [f"{some(names)}: {what} ({why})" for (what, why), names in alike.items()]
+    alike: dict[tuple[str, str, str], dict[str, str]] = {}
+    for tensor, description, reason in fix.changes:
+        # Each tensor has a factor or a std of its own, which the line shows as a range.
+        before, size, after = (*_SIZE.split(description, 1), "", "")[:3]
+        alike.setdefault((before, after, reason), {})[tensor] = size
+    lines = []
+    for (before, after, reason), sizes in alike.items():
+        distinct = sorted(set(filter(None, sizes.values())), key=float)
+        span = " to ".join(distinct[:1] + distinct[1:][-1:])
+        lines.append(f"{some(list(sizes))}: {before}{span}{after} ({reason})")
     return lines + [f"Not repaired, {left.rule}: {left.unfixable}" for left in fix.left]
 
 

@@ -20,9 +20,8 @@ def _seeded():
 
 
 @pytest.fixture
-def own_code(monkeypatch):
+def own_code(folder):
     """A module of the user's, which prints as it builds its models."""
-    monkeypatch.setattr(sys, "path", list(sys.path))
     shutil.copy(ROOT / "examples/mlp.py", "own_code.py")
     with Path("own_code.py").open("a") as file:
         file.write("\nprint('chatter')\ndef leaves():\n    raise SystemExit(0)\n")
