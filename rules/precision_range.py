@@ -47,6 +47,7 @@ CREST = 4.0
 def check(audit: Audit) -> Outcomes:
     facts, declared = audit.facts, DTYPES.get(audit.facts.hints.precision or "")
     small, large, loud = {}, {}, {}
+    predictable = facts.state == "fresh" and not audit.explained
     for layer in audit.layers() + audit.layers("trained"):
         dtype = declared or layer.tensor.dtype
         coarse = max(dtype, layer.tensor.dtype, key=lambda x: x.smallest)
@@ -56,13 +57,11 @@ def check(audit: Audit) -> Outcomes:
             small[layer] = coarse
         # float8 holds weights only; their products are summed in a wider type.
         elif (
-            facts.state == "fresh"
-            and layer.output is not None
+            predictable
             and dtype.itemsize > 1
-            and not audit.explained
+            and CREST * facts.flow[layer.output or 0].rms > dtype.largest
         ):
-            if CREST * facts.flow[layer.output].rms > dtype.largest:
-                loud[layer] = dtype
+            loud[layer] = dtype
     if small:
         dtype = next(iter(small.values()))
         message = (

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -53,6 +53,7 @@ class Sketch(NamedTuple):
     row_prints: Array  # (rows, 1 + PRINTS): the first columns of W Z
     column_squares: Array  # (columns,)
     product: Array  # (probes, columns): the column sums, then (W Z)' W
+    projected: float  # the sum of squares of W Z, without the column of ones
 
 
 class Partial(NamedTuple):
@@ -95,8 +96,8 @@ class _Accumulator:
         self.samples: list[Array] = []
         self.row_squares: list[Array] = []
         self.row_prints: list[Array] = []
-        self.column_squares: Array | float = 0.0
-        self.product: Array | float = 0.0
+        self.column_squares: Any = 0.0
+        self.product: Any = 0.0
         if part.width > 1:
             # The estimate's error falls with the rank, so a large matrix needs fewer probes.
             signs = _signs(len(part.columns), 8 if part.size >= 1 << 18 else 16)
@@ -148,11 +149,14 @@ class _Accumulator:
         pieces = [(count, float(total), float(squares)) for count, total, squares in self.sums]
         sketch = None
         if self.part.width > 1:
+            product = np.asarray(host(self.product), np.float64)
+            signs = _signs(*product.shape[::-1])
             sketch = Sketch(
                 np.concatenate([host(rows) for rows in self.row_squares], dtype=np.float64),
                 np.concatenate([host(rows) for rows in self.row_prints], dtype=np.float64),
-                np.asarray(host(self.column_squares), np.float64),  # type: ignore[arg-type]
-                np.asarray(host(self.product), np.float64),  # type: ignore[arg-type]
+                np.asarray(host(self.column_squares), np.float64),
+                product,
+                float((product[1:] * signs.T[1:]).sum()),
             )
             if self.scale is None:
                 total, squares = sketch.row_prints[:, 0].sum(), sketch.row_squares.sum()
@@ -227,6 +231,7 @@ def merge(partials: Sequence[Partial]) -> Partial:
             np.concatenate([s.row_prints * f for s, f in sketches]),
             np.sum([s.column_squares * f * f for s, f in sketches], 0),
             np.sum([s.product * f**powers for s, f in sketches], 0),
+            sum(s.projected * f * f for s, f in sketches),
         )
     filled = [p for p in partials if p.finite] or partials
     return Partial(

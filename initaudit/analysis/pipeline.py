@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from initaudit.analysis import ranks
+from initaudit.analysis.alignment import aligned
 from initaudit.analysis.facts import Facts
 from initaudit.analysis.layers import Layer
 from initaudit.analysis.lowering import lower
@@ -14,7 +15,7 @@ from initaudit.analysis.reparametrized import fold
 from initaudit.analysis.scan import Progress, Request, Scanner, scan
 from initaudit.analysis.schemes import closest_scheme
 from initaudit.analysis.spectrum import Spectrum
-from initaudit.analysis.state import assign_states, read_signs, saw_training
+from initaudit.analysis.state import Sign, assign_states, read_signs, saw_training, uniform_edge
 from initaudit.analysis.statistics import Stats, combine
 from initaudit.analysis.texture import Texture, texture
 from initaudit.model.graph import Graph
@@ -93,18 +94,25 @@ def _judge_state(facts: Facts) -> None:
     if not trained and any(map(ranks.in_doubt, facts.layers)):
         ranks.compute_spectra(facts.layers, ranks.FRESH_BUDGET)
         trained = judge()
+    if (
+        not trained
+        and Sign.EXACT not in facts.signs.values()
+        and not any(uniform_edge(x.stats) for x in facts.layers[-1:])
+    ):
+        trained = aligned(facts)
+    for layer in facts.layers:
+        layer.scheme = closest_scheme(layer)
     gains = [facts.stats[name] for name, vector in facts.vectors.items() if vector.role == "gain"]
     facts.state = assign_states(facts.layers, facts.signs, gains, trained)
-    for layer in facts.layers:
-        layer.scheme = closest_scheme(layer) if layer.fresh else None
 
 
 def _assume_offset_gains(facts: Facts) -> None:
-    """Without a graph, shiftless norms that are all zero are taken to store their gain minus one."""
+    """Without a graph, shiftless norms that are mostly zero are taken to store gain minus one."""
     gains = [v for v in facts.vectors.values() if v.role == "gain" and not (v.partner or v.offset)]
-    if facts.structure != "graph" and gains and all(facts.stats[v.name].zero for v in gains):
-        facts.offsets = {vector.name for vector in gains}
-        facts.vectors |= {vector.name: vector._replace(offset=1.0) for vector in gains}
+    zeros = [vector for vector in gains if facts.stats[vector.name].zero]
+    if facts.structure != "graph" and 2 * len(zeros) > len(gains):
+        facts.offsets = {vector.name for vector in zeros}
+        facts.vectors |= {vector.name: vector._replace(offset=1.0) for vector in zeros}
 
 
 def place(model: Model, hints: Hints, residual: bool = True) -> Facts:

@@ -13,8 +13,9 @@ from enum import Enum, auto
 import numpy as np
 
 from initaudit.analysis.layers import Layer, Vector
-from initaudit.analysis.statistics import Stats
+from initaudit.analysis.statistics import SHOULDER, Stats
 from initaudit.analysis.texture import SIGMAS, Texture, irregularity, is_garbage
+from initaudit.model.dtypes import BFLOAT16
 from initaudit.model.tensor import Tensor
 
 #: An optimizer step count from which on the weights are no longer an initialization.
@@ -23,6 +24,10 @@ TRAINED_STEPS = 10
 WELL_TRAINED_GAINS = 0.07
 #: Smaller matrices pass or fail the tests mostly by chance.
 TELLING_SIZE = 256
+#: From this size on, a well trained matrix does not pass them.
+CONVINCING_SIZE = 2048
+#: Orthogonal rows, rounded to bfloat16, still have a spread below this over their number.
+EXACTLY_EQUAL = 1e-4
 
 _LEARNED = (Texture.IRREGULAR, Texture.OUTLIERS, Texture.PATCHY)
 
@@ -32,7 +37,9 @@ class Sign(Enum):
 
     #: Set to one value, or a few: untouched.
     EXACT = auto()
-    #: Random in a way that an initializer explains.
+    #: A bias as torch's layers draw it.
+    DEFAULT = auto()
+    #: Random in another way that an initializer explains.
     DRAWN = auto()
     MOVED = auto()
 
@@ -42,8 +49,10 @@ def uniform_edge(stats: Stats) -> bool | None:
     shape = stats.shape
     if stats.size < TELLING_SIZE or shape.zero_share > 0.5 or shape.kurtosis > 2.2 or not stats.std:
         return None
-    reach = (stats.high - stats.low) / 2 / stats.std * math.sqrt(1 - shape.zero_share)
-    return reach < math.sqrt(3) * (1.003 + SIGMAS * 0.45 / math.sqrt(stats.size))
+    if shape.distinct < 128:  # so coarse a type has no edge to see
+        return True
+    noise = math.sqrt(SHOULDER / (shape.count * (1 - shape.zero_share)))
+    return shape.core / (stats.high - stats.low) > 1 - SHOULDER - BFLOAT16.eps - SIGMAS * noise
 
 
 def is_default_bias(stats: Stats, layer: Layer) -> bool:
@@ -58,17 +67,20 @@ def is_default_bias(stats: Stats, layer: Layer) -> bool:
     return False
 
 
-def _follows_weights(values: Tensor, layer: Layer) -> bool:
-    """A unit's bias and its weights get the same gradient, times inputs that are rarely centred."""
+def _follows_weights(values: Tensor, layer: Layer) -> float:
+    """The correlation of biases and row sums, in standard errors.
+
+    A unit's bias and its weights get the same gradient, times inputs that are rarely centred.
+    """
     matrix = layer.part_stats[0].matrix
-    if matrix is None or layer.inputs_first or values.size < 16 or len(layer.parts) > 1:
-        return False
+    if matrix is None or layer.inputs_first or len(layer.parts) > 1:
+        return 0.0
     bias = values.to_host(next(values.chunks(0, values.size, len(matrix.row_sums)))).astype(
         np.float64
     )
     sums = matrix.row_sums[: len(bias)]
-    return bool(
-        abs(bias @ sums) * math.sqrt(len(bias)) > 3.5 * np.linalg.norm(bias) * np.linalg.norm(sums)
+    return float(
+        bias @ sums * math.sqrt(len(bias)) / (np.linalg.norm(bias) * np.linalg.norm(sums) or 1)
     )
 
 
@@ -77,7 +89,7 @@ def _one_round_draw(biases: Sequence[Stats]) -> bool:
     count = sum(stats.size for stats in biases)
     pooled = math.hypot(*(stats.rms * math.sqrt(stats.size / count) for stats in biases))
     decade = 10 ** round(math.log10(pooled))
-    for std in (decade, 0.02, 0.05, 0.2, 0.5, decade / math.sqrt(3)):
+    for std in (decade, 0.02, 0.05, 0.2, 0.5, decade / math.sqrt(3), decade * 10 / math.sqrt(3)):
         errors = [abs(math.log(s.rms / std)) * math.sqrt(2 * s.size) for s in biases]
         errors += [abs(s.mean) / std * math.sqrt(s.size) for s in biases]
         overall = abs(math.log(pooled / std)) * math.sqrt(2 * count)
@@ -87,14 +99,13 @@ def _one_round_draw(biases: Sequence[Stats]) -> bool:
 
 
 def _bias_sign(stats: Stats, layer: Layer) -> Sign:
-    sharp = uniform_edge(layer.part_stats[0])
-    if sharp is not None:
-        return Sign.DRAWN if sharp else Sign.MOVED
     if _learned(layer):
         return Sign.MOVED
+    if is_default_bias(stats, layer):
+        return Sign.DEFAULT
     # Training cannot move a bias further than its weights' size and leave them looking random.
     large = stats.rms > 1.5 * layer.stats.rms or layer.texture is not Texture.RANDOM
-    return Sign.DRAWN if large or is_default_bias(stats, layer) else Sign.MOVED
+    return Sign.DRAWN if large or uniform_edge(layer.part_stats[0]) else Sign.MOVED
 
 
 def read_signs(
@@ -128,9 +139,10 @@ def read_signs(
         and all(uniform_edge(x.part_stats[0]) is None for x in doubtful.values())
         and all(irregularity(x.part_stats[0]) < 3.5 for x in doubtful.values())
         and _one_round_draw([stats[name] for name in doubtful])
-        and not any(_follows_weights(tensors[name], x) for name, x in doubtful.items())
     ):
-        signs |= dict.fromkeys(doubtful, Sign.DRAWN)
+        scores = [_follows_weights(tensors[name], layer) for name, layer in doubtful.items()]
+        if max(*map(abs, scores), sum(scores) / math.sqrt(len(scores))) < 3.5:
+            signs |= dict.fromkeys(doubtful, Sign.DRAWN)
     return signs
 
 
@@ -158,18 +170,22 @@ def saw_training(layers: Sequence[Layer], signs: Mapping[str, Sign], steps: int 
 def _is_untouched(layer: Layer, signs: Mapping[str, Sign], clear: bool) -> bool:
     """In a model that saw training. ``clear``: enough of it that it would show in the matrix."""
     own = {signs.get(name) for name in layer.biases}
-    if Sign.MOVED in own:
+    if not own <= {Sign.EXACT, Sign.DEFAULT}:
         return False
-    if layer.texture is Texture.ORTHOGONAL or uniform_edge(layer.part_stats[0]):
-        return True
-    if layer.texture is not Texture.RANDOM or _learned(layer):
-        return layer.texture is not Texture.IRREGULAR and own == {Sign.EXACT}
+    if layer.texture is Texture.ORTHOGONAL:
+        return all(
+            min(x.rows.spread, x.columns.spread) < EXACTLY_EQUAL / x.side for x in layer.matrices
+        )
     if own == {Sign.EXACT}:
-        return True
-    normal = abs(layer.part_stats[0].shape.kurtosis - 3) < SIGMAS * math.sqrt(
-        24 / layer.stats.shape.count
+        return not (_learned(layer) and layer.texture is not Texture.PATCHY)
+    if layer.texture is not Texture.RANDOM or _learned(layer):
+        return False
+    stats = layer.part_stats[0]
+    if stats.size < (TELLING_SIZE if layer.role == "adapter" else CONVINCING_SIZE):
+        return bool(uniform_edge(stats)) and layer.scheme is not None and clear
+    return bool(uniform_edge(stats)) or (
+        clear and not own and layer.scheme is not None and irregularity(stats) < 4
     )
-    return clear and normal and layer.tensor.size >= TELLING_SIZE and layer.kind != "depthwise"
 
 
 def assign_states(
@@ -201,6 +217,7 @@ def assign_states(
             layer.state = "trained"
         else:
             layer.state = "fresh"
+        layer.scheme = layer.scheme if layer.fresh else None
     states = {layer.state for layer in layers if layer.role != "unused" or len(layers) < 3}
     if "trained" not in states:
         return "mixed" if trained and layers else "trained" if trained else "fresh"

@@ -19,6 +19,7 @@ EMPTY_ROW = 1e-6
 #: Neighbouring stretches of so many rows, with norms this factor apart, are not one draw.
 STRETCH = 6
 SCALE_JUMP = 10.0
+SHOULDER = 0.04
 #: The median of |x| for a standard normal x.
 NORMAL_MEDIAN = 0.6745
 
@@ -33,6 +34,8 @@ class Shape(NamedTuple):
     zero_share: float = 0.0
     denormal_share: float = 0.0
     distinct: int = 1
+    #: The range of the nonzero values without the outer ``SHOULDER`` of them.
+    core: float = 0.0
 
 
 class Lines(NamedTuple):
@@ -114,13 +117,15 @@ def _shape(sample: Array) -> Shape:
     zeros = int(positive - negative)
     nonzero = np.concatenate((values[:negative], values[positive:])) if zeros else values
     robust = (nonzero[3 * len(nonzero) // 4] / 2 - nonzero[len(nonzero) // 4] / 2) / NORMAL_MEDIAN
+    cut = int(len(nonzero) * SHOULDER / 2)
+    core = float(nonzero[-1 - cut]) - float(nonzero[cut])
     distinct = 1 + np.count_nonzero(values[1:] != values[:-1])
     values /= max(-values[0], values[-1])
     squares = np.square(values - values.sum() / count)
     kurtosis = count * (squares @ squares) / squares.sum() ** 2
     denormals = int(above - below) - zeros
     return Shape(
-        count, float(kurtosis), float(robust), zeros / count, denormals / count, int(distinct)
+        count, float(kurtosis), float(robust), zeros / count, denormals / count, int(distinct), core
     )
 
 
@@ -172,8 +177,11 @@ def _matrix(sketch: Sketch, scale: float) -> Matrix:
     rows = _lines(sketch.row_squares, row_sums, sketch.row_prints[:, 1:])
     columns = _lines(sketch.column_squares, sketch.product[0], probes[:PRINTS].T)
     total = float(sketch.row_squares.sum())
-    fourth = float(np.vdot(probes, probes)) / len(probes)
-    bound = min(total * total / fourth, rows.total, columns.total) if fourth else 0.0
+    # Dividing by the same probes' second power cancels most of their noise.
+    fourth = float(np.vdot(probes, probes))
+    bound = (
+        min(total * max(sketch.projected, 0) / fourth, rows.total, columns.total) if fourth else 0.0
+    )
     unit = math.sqrt(total / rows.total) or 1.0
     fingerprint = (total, scale, *probes[:PRINTS, 0].tolist())
     return Matrix(rows, columns, bound, (row_sums[:256] / unit).astype(np.float32), fingerprint)
