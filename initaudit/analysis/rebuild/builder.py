@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from initaudit.analysis.rebuild import names
+from initaudit.analysis.rebuild.flow import Flow, Function
 from initaudit.analysis.rebuild.tree import Job, Stored, Unit
 from initaudit.model.graph import Graph, Op
 from initaudit.model.hints import Hints
@@ -14,29 +15,6 @@ from initaudit.model.network import Model
 
 #: By the number of gates.
 CELLS = {4: ("lstm", "ifgo"), 3: ("gru", "rzn"), 1: ("tanh", "h")}
-
-
-class Function(NamedTuple):
-    """An activation, and how it is known."""
-
-    name: str
-    source: str
-    params: tuple[float, ...] = ()
-
-
-class Flow(NamedTuple):
-    """The signal at one point of the network."""
-
-    node: int
-    width: int
-    #: The activation that is applied before the next layer, unless something rules it out.
-    due: Function | None = None
-    #: A parameterless module stood here, so ``due`` is more than a habit.
-    confirmed: bool = False
-    #: The last layer or norm that it passed.
-    last: Unit | None = None
-    #: It has the positions of a convolution's output.
-    grid: bool = False
 
 
 def setting(sources: list[Mapping[str, Any]], keys: tuple[str, ...], kind: type) -> Any:
@@ -49,19 +27,24 @@ def _sane(value: Any) -> bool:
     return isinstance(value, str) or 0 < value < 1 << 40
 
 
-def norm_kind(unit: Unit) -> str:
-    if unit.tensor(names.RUNNING_MEAN) and not unit.kind:
-        return "batch"
-    said = (names.word(unit.kind), unit.word)
-    kind = next((k for word in said for k, words in names.NORM_KINDS.items() if word in words), "")
-    if not kind and not unit.kind and unit.attrs.get("version") == 2:
-        return "instance"
-    shiftless = unit.weight is not None and unit.bias is None
-    return (
-        "rms"
-        if shiftless and kind in ("", "layer") and unit.kind != "LayerNorm"
-        else kind or "layer"
-    )
+def stated(unit: Unit) -> Function | None:
+    """The activation that a module's class or name says it is."""
+    if unit.job is not Job.ACTIVATION or not (name := names.activation(unit.kind or unit.name)):
+        return None
+    values = [unit.attrs.get(key) for key in names.ACTIVATION_PARAMS.get(name, ())]
+    params = tuple(float(v) for v in values if isinstance(v, int | float) and abs(v) < 1e9)
+    return Function(name, _source(unit), params if len(params) == len(values) else ())
+
+
+def configured(source: Mapping[str, Any], origin: str) -> Function | None:
+    """The activation that a config or a module's attributes name."""
+    said = setting([source], names.ACTIVATION_KEYS, str)
+    name = said and names.activation(said)
+    return Function(name, origin) if name else None
+
+
+def _source(unit: Unit) -> str:
+    return "module" if unit.kind else "name"
 
 
 class Builder:
@@ -75,6 +58,8 @@ class Builder:
         self.habit = Function("relu", "assumed")
         if hints.activation:
             self.habit = Function(hints.activation, "user")
+        #: The node of the layer that ``apply`` emitted last.
+        self.last_layer: int | None = None
         self._tensors: dict[str, int] = {}
 
     def add(self, op: Op, *inputs: int, unit: Unit | None = None, **attrs: Any) -> int:
@@ -101,10 +86,9 @@ class Builder:
             self.graph.outputs.append(flow.node)
 
     def function(self, node: int, function: Function, unit: Unit | None = None) -> int:
-        if function.name == "none":
-            self.graph.nodes[node].attrs["source"] = function.source
-            return node
         name, source, params = function
+        if name == "none":
+            return node
         return self.add(
             Op.FUNCTION, node, unit=unit, name=name, source=source, params=params or None
         )
@@ -113,32 +97,15 @@ class Builder:
         """Apply the activation that is due, if any."""
         if flow.due is None:
             return flow
-        if flow.due.name == "none" and flow.last is not None and flow.last.node is not None:
-            self.graph.nodes[flow.last.node].attrs["source"] = flow.due.source
-        node = (
-            flow.node if flow.due.name == "none" else self.function(flow.node, flow.due, flow.last)
-        )
-        return flow._replace(node=node, due=None, confirmed=False)
-
-    def stated(self, unit: Unit) -> Function | None:
-        """The activation that a module's class or name says it is."""
-        if unit.job is not Job.ACTIVATION or not (name := names.activation(unit.kind or unit.name)):
-            return None
-        values = [unit.attrs.get(key) for key in names.ACTIVATION_PARAMS.get(name, ())]
-        params = tuple(float(v) for v in values if isinstance(v, int | float) and abs(v) < 1e9)
-        source = "module" if unit.kind else "name"
-        return Function(name, source, params if len(params) == len(values) else ())
-
-    def configured(self, source: Mapping[str, Any], origin: str) -> Function | None:
-        said = setting([source], names.ACTIVATION_KEYS, str)
-        name = said and names.activation(said)
-        return Function(name, origin) if name else None
+        if flow.due.name == "none" and flow.layer is not None:
+            self.graph.nodes[flow.layer].attrs["source"] = flow.due.source
+        return Flow(self.function(flow.node, flow.due, flow.last), flow.width, grid=flow.grid)
 
     def apply(self, unit: Unit, node: int, width: int = 0) -> int:
         """A linear layer or a convolution with its bias and adapters, on ``width`` channels."""
         out = node
         if unit.weight is not None:
-            out = unit.node = self._product(unit, node, width)
+            out = self.last_layer = self._product(unit, node, width)
             if unit.job is Job.CONV and (gain := unit.tensors.get(names.STANDARDIZED_GAIN)):
                 out = self.add(Op.MULTIPLY, out, self.tensor(gain), unit=unit)
             if unit.bias is not None:
@@ -154,7 +121,7 @@ class Builder:
     def _product(self, unit: Unit, node: int, width: int) -> int:
         assert unit.weight is not None
         weight, shape = self.tensor(unit.weight), unit.weight.shape
-        source = "module" if unit.kind else "name"
+        source = _source(unit)
         kind, has_gain = names.word(unit.kind), names.STANDARDIZED_GAIN in unit.tensors
         if kind in names.STANDARDIZED_CLASS or (has_gain and unit.job is Job.CONV):
             weight = self.add(Op.NORM, weight, unit=unit, kind="layer", eps=1e-8)
@@ -182,7 +149,7 @@ class Builder:
 
     def norm(self, unit: Unit, node: int) -> int:
         sources = [unit.attrs, self.config]
-        kind, eps = norm_kind(unit), setting(sources, names.EPS_KEYS, float)
+        kind, eps = unit.norm_kind, setting(sources, names.EPS_KEYS, float)
         node = self.add(Op.NORM, node, unit=unit, kind=kind, eps=eps)
         if unit.weight is not None:
             gain = self.tensor(unit.weight)
@@ -198,7 +165,7 @@ class Builder:
         assert unit.weight is not None
         padding = unit.attrs.get("padding_idx")
         valid = type(padding) is int and 0 <= padding < unit.weight.shape[0]
-        source = "module" if unit.kind else "name"
+        source = _source(unit)
         table = self.tensor(unit.weight)
         return self.add(
             Op.EMBEDDING,
@@ -234,7 +201,7 @@ class Builder:
         if unit.attrs.get("nonlinearity") == "relu":
             cell = "relu"
         operands = [self.tensor(tensor) for tensor in (inputs, hidden, *biases) if tensor]
-        source = "module" if unit.kind else "name"
+        source = _source(unit)
         node = self.add(
             Op.RECURRENT, node, *operands, unit=unit, cell=cell, gates=gates, source=source
         )

@@ -61,7 +61,11 @@ def _set_layer(unit: Unit, weight: Stored) -> None:
     if len(shape) > 2 and not stacked:
         unit.job, groups = Job.CONV, unit.attrs.get("groups")
         groups = groups if isinstance(groups, int) and groups > 0 else 1
-        named = kind in names.TRANSPOSED if kind else not length and unit.word in names.TRANSPOSED
+        named = kind in names.TRANSPOSED if kind else unit.word in names.TRANSPOSED and not length
+        # Even kernels are for doubling the size.
+        named |= (
+            not (kind or shape[-1] % 2) and length in (0, columns) and unit.word in names.UPSAMPLING
+        )
         by_bias = rows != length == columns or (
             length == rows == columns and unit.is_a(names.TRANSPOSED)
         )
@@ -96,7 +100,9 @@ def _set_vector_job(unit: Unit) -> None:
     scale = next(
         (t for name, t in unit.tensors.items() if names.word(name) in names.BRANCH_SCALE), None
     )
-    if names.activation(unit.kind or unit.name) == "prelu" or (
+    if unit.is_a(names.STARTS_AS_IDENTITY):
+        unit.job = Job.PASSIVE
+    elif names.activation(unit.kind or unit.name) == "prelu" or (
         gain
         and not shift
         and (unit.word in names.ANY_ACTIVATION or gain.shape == (1,))
@@ -159,6 +165,17 @@ def _set_leaf(unit: Unit) -> bool:
     return True
 
 
+def projections(unit: Unit) -> list[Unit]:
+    """The children of an attention module that make its query, key and value."""
+    return [found for words in names.ATTENTION_INPUTS if (found := unit.find(words))]
+
+
+def own_scales(unit: Unit) -> list[Stored]:
+    """A module's own LayerScale or ReZero tensors."""
+    found = sorted(unit.tensors.items())
+    return [t for name, t in found if names.word(name) in names.BRANCH_SCALE and vector_length(t)]
+
+
 def _attends(unit: Unit) -> bool:
     if fused := unit.find(names.FUSED_QKV):
         return fused.layers == 1
@@ -208,11 +225,17 @@ def _is_numbered(unit: Unit) -> bool:
     return unit.name[-1:].isdecimal() or unit.is_a(names.RESIDUAL_CLASS)
 
 
+def _wraps_a_branch(unit: Unit) -> bool:
+    named = any(child.word in names.BESIDE_A_SKIP for child in unit.children)
+    return named or names.word(unit.kind) in names.RESIDUAL_CLASS
+
+
 def is_block(unit: Unit) -> bool:
     """Whether it is one of a row of custom modules, with several layers and no such row inside."""
     custom = not (unit.is_list or unit.is_sequence) or names.word(unit.kind) in names.RESIDUAL_CLASS
     in_experts = unit.parent is not None and unit.parent.word in names.EXPERTS
-    several = unit.job is Job.GROUP and unit.layers > 1 and not in_experts
+    several = unit.job is Job.GROUP and not in_experts and unit.layers > 0
+    several = several and (unit.layers > 1 or _wraps_a_branch(unit))
     return (
         several and custom and _is_numbered(unit) and not (unit.has_blocks or is_excitation(unit))
     )
@@ -292,3 +315,8 @@ def classify(unit: Unit, ordered: bool) -> None:
     arrange(unit, ordered)
     unit.has_slots = any(child.has_slots for child in unit.children)
     _sum_up(unit)
+    passed = not ordered
+    for child in unit.children if unit.has_blocks else ():
+        passed = passed or child.has_blocks
+        if child.job is Job.NORM and child.word not in names.EMBEDDING:
+            unit.ends_in_norm |= passed or child.word in names.FINAL_NORM

@@ -53,14 +53,14 @@ WEIGHT = ("weight", "kernel", "W", "w", "embedding")
 #: Frameworks that use this name store (in, out).
 INPUTS_FIRST_WEIGHT = "kernel"
 BIAS = ("bias", "b")
-GAIN = ("weight", "gamma", "scale", "g", "gain", "a_2")
+GAIN = ("weight", "gamma", "scale", "g", "gain", "a_2", "alpha")
 SHIFT = ("bias", "beta", "b", "b_2")
 RUNNING_MEAN = ("running_mean", "moving_mean")
 #: Only a convolution that standardizes its weight has one.
 STANDARDIZED_GAIN = "gain"
 PACKED_ATTENTION = {"in_proj": "in_proj_bias", "q_proj": "", "k_proj": "", "v_proj": ""}
 BRANCH_SCALE = Words("gamma layerscale* ls lambda resweight alpha skipinitgain *reszero*")
-POSITION_TABLE = Words("pe pos wpe posemb* position* *posembed* posenc* *positionembed*")
+POSITION_TABLE = Words("pe pos wpe posemb* position* *positions *posembed* posenc* *tokentype*")
 STATE_SPACE_DECAY = "A_log"
 #: Attention with one of these normalizes queries and keys, and its block norms the branch's end.
 COSINE_ATTENTION = "logit_scale"
@@ -92,9 +92,17 @@ NORM = Words("*norm* ln* bn* *bn gn *ln")
 EMBEDDING = Words("*emb* wte wpe tok* shared pos position* lut")
 NOT_A_TABLE = Words("*proj* *mapping* *linear* patch* unembed* tok")
 #: A layer of this name maps the input into the model's width, and feeds no activation.
-PROJECTION = Words("*emb* convproj inputproj* inproj *projection projectin projectout reduction")
+PROJECTION = Words(
+    "*emb* convproj inputproj* inproj *projection projectin projectout reduction convpwl"
+)
 DROPOUT = Words("*drop* stochasticdepth")
-DROP_PATH = Words("droppath stochasticdepth dropconnect")
+#: A child of one of these names is only found in a residual block.
+BESIDE_A_SKIP = Words("droppath stochasticdepth dropconnect fn adaln* shortcut downsample")
+#: Has a gain and a shift, but adds its input to the result, so zeros make it an identity.
+STARTS_AS_IDENTITY = Words("grn globalresponsenorm")
+UPSAMPLING = Words("up upsampl* upscore*")
+#: A layer of this name does the job that its parent's name says.
+ONLY_LAYER = Words("proj conv")
 MAX_POOL = Words("*maxpool* pool")
 MEAN_POOL = Words("*avgpool* *averagepool*")
 GLOBAL_POOL = Words("*adaptive* global* gap avgpool")
@@ -150,6 +158,7 @@ FUSED_IN_ATTENTION = Words("inproj")
 ATTENTION = Words("*attn* *attention* mha sa")
 ATTENTION_OUTPUT = Words("o wo oproj out* proj cproj dense toout linearout fco fc projection")
 CROSS_ATTENTION = Words("cross* encoderattn encdec* multiheadattn srcattn")
+ATTENTION_INPUTS = (QUERY, KEY, VALUE, KEY_VALUE, FUSED_QKV, FUSED_IN_ATTENTION)
 HEAD_NORM = Words("qnorm knorm qlayernorm klayernorm normq normk querynorm keynorm")
 INNER_NORM = Words("inner* *subnorm subln ffnlayernorm ffnln")
 #: A table with a column for each head. Beside single-letter projections, logits go unscaled.
@@ -166,6 +175,8 @@ EXPERTS = Words("experts localexperts")
 ROUTER = Words("gate router* gating wg")
 MODULATION = Words("adaln* *modulation")
 SHORTCUT = Words("downsample shortcut* skip* *shortcut identity residualconv resconv downsampler")
+#: A shortcut too, if it is declared before the layers that it spans.
+LEADING_SHORTCUT = Words("proj")
 SQUEEZE_EXCITE = Words("se semodule seblock selayer *squeezeexcit* *squeezeandexcit*")
 EXCITE_LAYER = Words("fc convreduce convexpand")
 PARALLEL = Words("branch* path* tower*")
@@ -173,7 +184,7 @@ LORA_DOWN = Words("loraa loradown loraembeddinga")
 LORA_UP = Words("lorab loraup loraembeddingb")
 #: A copy of the network, or one of several networks. None continues the one before it.
 OWN_NETWORK = Words(
-    "ema ema* modelema *netema gema teacher* target* momentum* *target discriminator* critic* "
+    "ema ema* modelema *netema gema teacher* target* momentum* *target discriminator critic* "
     "netd visionmodel textmodel aux*"
 )
 DECODER = Words("decoder")
@@ -214,6 +225,7 @@ OFFSET_NORM_KEYS = ("add_unit_offset", "zero_centered_gamma", "layernorm_zero_ce
 EPS_KEYS = ("eps", "variance_epsilon", "layer_norm_eps", "rms_norm_eps", "layer_norm_epsilon")
 #: Only configs of attention with unscaled logits have this key.
 UNSCALED_LOGITS_KEY = "relative_attention_num_buckets"
+EMBEDDING_SCALE_KEYS = ("embed_scale", "scalar_embed_scale")
 SCALED_EMBEDDING_KEY = "scale_embedding"
 #: Endings of ``architectures`` whose head a file leaves out when it is tied.
 LANGUAGE_MODELS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ForMaskedLM")

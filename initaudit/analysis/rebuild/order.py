@@ -108,27 +108,27 @@ def _sorted(unit: Unit) -> list[Unit]:
     return _with_norms(units, norms, by_width)
 
 
+def _walked_together(group: list[Unit], unit: Unit) -> bool:
+    lists = (group[0], unit)
+    if not all(len(u.children) > 1 and u.is_list and not u.is_sequence for u in lists):
+        return False
+    one_kind = all(len({child.job for child in u.children}) == 1 for u in lists)
+    same_length = len(unit.children) == len(group[0].children)
+    return one_kind and same_length and not (unit.layers and any(u.layers for u in group))
+
+
 def _zipped(units: list[Unit]) -> list[Unit]:
     """Lists that a loop walks together, such as ``convs`` and ``norms``, become one."""
-    result: list[Unit] = []
-    columns: list[list[Unit]] = []
-    for unit in [*units, None]:
-        is_list = (
-            unit is not None and len(unit.children) > 1 and unit.is_list and not unit.is_sequence
-        )
-        if (
-            unit is not None
-            and is_list
-            and columns
-            and len(unit.children) == len(columns[0])
-            and (not unit.layers or not any(column[0].layers for column in columns))
-        ):
-            columns.append(unit.children)
-            continue
-        if len(columns) > 1:
-            result[-1:] = [child for row in zip(*columns, strict=True) for child in row]
-        columns = [unit.children] if unit is not None and is_list else []
-        result += [unit] if unit is not None else []
+    groups: list[list[Unit]] = []
+    for unit in units:
+        if groups and _walked_together(groups[-1], unit):
+            groups[-1].append(unit)
+        else:
+            groups.append([unit])
+    result = []
+    for group in groups:
+        rows = zip(*(unit.children for unit in group), strict=True)
+        result += group if len(group) == 1 else [child for row in rows for child in row]
     return result
 
 
@@ -138,7 +138,7 @@ def _fill_gaps(unit: Unit) -> None:
     for before, child in pairwise(unit.children):
         if len(child.name) < 9 > len(before.name) and int(child.name) > int(before.name) + 1:
             slot = Unit(str(int(before.name) + 1), unit.path, unit)
-            slot.job, slot.has_slots, slot.implied = Job.SLOT, True, True
+            slot.job, slot.has_slots = Job.SLOT, True
             filled.append(slot)
         filled.append(child)
     unit.children = filled

@@ -60,13 +60,8 @@ class Unit:
     has_blocks = False
     #: Its own children include the projections of attention.
     attends = False
-    #: A slot that only a gap in the numbering shows.
-    implied = False
-    follows_projection = False
-    closing_norm: bool | None = None
-    forks: set[int] | None = None
-    node: int | None = None
-    entry_width = 0
+    #: It holds a stack of blocks, and a norm after them.
+    ends_in_norm = False
 
     def __init__(self, name: str, path: str, parent: Unit | None) -> None:
         self.name, self.path, self.parent = name, path, parent
@@ -124,6 +119,26 @@ class Unit:
     @property
     def is_depthwise(self) -> bool:
         return self.job is Job.CONV and self.weight is not None and self.weight.shape[1] == 1
+
+    @property
+    def is_stack(self) -> bool:
+        """Whether its weight holds one matrix for each expert."""
+        return self.job is Job.LINEAR and self.weight is not None and len(self.weight.shape) == 3
+
+    @property
+    def norm_kind(self) -> str:
+        if not self.kind and self.tensor(names.RUNNING_MEAN):
+            return "batch"
+        said = (names.word(self.kind), self.word)
+        kinds = (kind for word in said for kind, words in names.NORM_KINDS.items() if word in words)
+        # State dicts give batch and instance norms a version of their own.
+        kind = next(kinds, "instance" if self.attrs.get("version") == 2 else "layer")
+        shiftless = self.weight is not None and self.bias is None and self.kind != "LayerNorm"
+        return "rms" if shiftless and kind == "layer" else kind
+
+    @property
+    def norms_each_position(self) -> bool:
+        return self.norm_kind in ("layer", "rms")
 
     def takes(self, width: int) -> bool:
         """Whether its first leaf can be fed this many channels."""

@@ -1,43 +1,18 @@
-"""Attention, feed-forwards, mixtures and state-space mixers: the sublayers of a transformer."""
+"""Attention, feed-forwards, mixtures, state-space mixers and channel gates."""
 
 from __future__ import annotations
 
 from itertools import accumulate
 
 from initaudit.analysis.rebuild import names
-from initaudit.analysis.rebuild.builder import Flow, Function, setting
+from initaudit.analysis.rebuild.builder import setting, stated
+from initaudit.analysis.rebuild.flow import Evidence, Flow, Function
 from initaudit.analysis.rebuild.chain import Chain
-from initaudit.analysis.rebuild.leaves import flip, gated_inputs
+from initaudit.analysis.rebuild.leaves import flip, gated_inputs, projections
 from initaudit.analysis.rebuild.tree import Job, Unit
 from initaudit.model.graph import Op
 
 USUAL_HEAD_SIZE = 64
-_PROJECTIONS = (
-    names.QUERY,
-    names.KEY,
-    names.VALUE,
-    names.KEY_VALUE,
-    names.FUSED_QKV,
-    names.FUSED_IN_ATTENTION,
-)
-
-
-def projections(unit: Unit) -> list[Unit]:
-    """The children of an attention module that make its query, key and value."""
-    return [found for words in _PROJECTIONS if (found := unit.find(words))]
-
-
-def _only_layer(unit: Unit) -> Unit:
-    return next(leaf for leaf in unit.leaves() if leaf.layers)
-
-
-def _project(chain: Chain, unit: Unit, node: int) -> int:
-    for leaf in unit.leaves():
-        if leaf.job in (Job.LINEAR, Job.CONV):
-            node = chain.apply(leaf, node)
-        elif leaf.job is Job.NORM:
-            node = chain.norm(leaf, node)
-    return node
 
 
 def _pieces(chain: Chain, node: int, widths: list[int]) -> list[int]:
@@ -54,26 +29,35 @@ class Sublayers:
         self._chain = chain
         self._bucketed_heads = 0
 
-    def attention(self, unit: Unit, output: Unit | None, flow: Flow) -> Flow:
-        chain = self._chain
+    def project(self, unit: Unit, node: int) -> int:
+        """A module that is one linear map, whatever wraps it."""
+        for leaf in unit.leaves():
+            if leaf.job in (Job.LINEAR, Job.CONV):
+                node = self._chain.apply(leaf, node)
+            elif leaf.job is Job.NORM:
+                node = self._chain.norm(leaf, node)
+        return node
+
+    def attention(self, unit: Unit, outputs: list[Unit], flow: Flow) -> Flow:
+        chain, output = self._chain, outputs[0] if outputs else None
         query, pair = unit.find(names.QUERY), unit.find(names.KEY_VALUE)
         fused = unit.find(names.FUSED_QKV) or unit.find(names.FUSED_IN_ATTENTION)
         context = flow.node
-        if is_cross(unit):
+        if _is_cross(unit):
             context = (chain.memory or chain.start(0)).node
         if query is None and fused is not None:
             total = fused.width_out
             width = output.width_in if output and output.width_in < total else total // 3
             shared = (total - width) // 2
-            parts = _pieces(chain, _project(chain, fused, flow.node), [width, shared, shared])
+            parts = _pieces(chain, self.project(fused, flow.node), [width, shared, shared])
         else:
             assert query is not None
-            width, parts = query.width_out, [_project(chain, query, flow.node)]
+            width, parts = query.width_out, [self.project(query, flow.node)]
             if both := pair or fused:
-                parts += _pieces(chain, _project(chain, both, context), [both.width_out // 2] * 2)
+                parts += _pieces(chain, self.project(both, context), [both.width_out // 2] * 2)
             else:
                 sources = (unit.find(names.KEY), unit.find(names.VALUE))
-                parts += [_project(chain, source, context) for source in sources if source]
+                parts += [self.project(source, context) for source in sources if source]
         head_norms = [c for c in unit.children if c.job is Job.NORM and c.word in names.HEAD_NORM]
         for norm in head_norms:
             slot = int("k" in norm.word)
@@ -86,8 +70,8 @@ class Sublayers:
             if child.job is Job.NORM and child.word in names.INNER_NORM:
                 node = chain.norm(child, node)
         if output is None:
-            return Flow(node, width, last=flow.last)
-        return Flow(_project(chain, output, node), output.width_out, last=_only_layer(output))
+            return Flow(node, width)
+        return Flow(self.project(output, node), output.width_out)
 
     def _head(self, unit: Unit, width: int) -> tuple[int | None, float | None]:
         """The head size and the scale of the logits, where they are known."""
@@ -126,16 +110,44 @@ class Sublayers:
                 node = chain.norm(norm, node)
         return Flow(chain.apply(down, node), flow.width, last=down)
 
-    def routed(self, unit: Unit, experts: list[int], flow: Flow) -> Flow:
+    def routed(self, unit: Unit, experts: list[int], flow: Flow) -> int:
         """Each token takes some of the experts' outputs, by weights that sum to about one."""
         chain = self._chain
         node = chain.add(Op.SELECT, *experts, unit=unit)
         router = unit.find(names.ROUTER)
         if router is not None and router.layers == 1:
-            count = _only_layer(router).width_out
-            shares = chain.add(Op.SOFTMAX, _project(chain, router, flow.node), size=count)
+            count = router.width_out
+            shares = chain.add(Op.SOFTMAX, self.project(router, flow.node), size=count)
             node = chain.add(Op.MULTIPLY, node, chain.scaled(shares, float(count)), unit=unit)
-        return flow._replace(node=node)
+        return node
+
+    def excitation(self, unit: Unit, flow: Flow) -> Flow:
+        """A squeeze-and-excitation gate. At the end of a branch, no activation comes before it."""
+        chain, leaves = self._chain, list(unit.leaves())
+        siblings = unit.parent.children if unit.parent else []
+        at_end = unit is next(
+            (
+                other
+                for other in reversed(siblings)
+                if other.layers and other.word not in names.SHORTCUT
+            ),
+            None,
+        )
+        flow = flow.settled() if at_end and flow.evidence < Evidence.SLOT else chain.activate(flow)
+        first, second = (leaf for leaf in leaves if leaf.layers)
+        functions = [function for leaf in leaves if (function := stated(leaf))]
+        gates = [f for f in functions if f.name.endswith("sigmoid")] or [
+            Function("sigmoid", "name")
+        ]
+        node = chain.apply(first, chain.add(Op.POOL, flow.node, unit=unit, kind="mean"))
+        for norm in leaves:
+            if norm.job is Job.NORM and norm.width_in == first.width_out:
+                node = chain.norm(norm, node)
+        node = chain.function(
+            node, next((f for f in functions if f not in gates), chain.habit), unit
+        )
+        node = chain.function(chain.apply(second, node), gates[0], unit)
+        return Flow(chain.add(Op.MULTIPLY, flow.node, node, unit=unit), flow.width, grid=flow.grid)
 
     def state_space(self, unit: Unit, flow: Flow) -> Flow | None:
         """A selective scan, taken as its gated skip path plus a term in the step size."""
@@ -162,11 +174,7 @@ class Sublayers:
 
 def orient_stack(experts: Unit, width: int) -> None:
     """Stacked experts are stored either way round. The model's width tells which."""
-    layers = [
-        child
-        for child in experts.children
-        if child.job is Job.LINEAR and not child.name.isdecimal()
-    ]
+    layers = [child for child in experts.children if child.is_stack]
     if layers and max(layers, key=lambda u: u.width_in * u.width_out).width_in != width:
         largest = max(layer.width_in * layer.width_out for layer in layers)
         equal = all(layer.width_in * layer.width_out == largest for layer in layers)
@@ -176,5 +184,5 @@ def orient_stack(experts: Unit, width: int) -> None:
     experts.children.sort(key=lambda child: child.width_in != width)
 
 
-def is_cross(unit: Unit) -> bool:
+def _is_cross(unit: Unit) -> bool:
     return any(u is not None and u.word in names.CROSS_ATTENTION for u in (unit, unit.parent))
