@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from initaudit.formats.reading import read
-from initaudit.formats.search import find_models, is_index
+from initaudit.formats.search import MODEL_SUFFIXES, find_models, is_index
 from initaudit.model.network import Model
 from initaudit.model.tensor import Tensor
 
@@ -25,7 +25,7 @@ def default_destination(model: Model) -> Path:
         folder = folder.resolve() if folder.name in ("", "..") else folder
         return folder.parent / f"{folder.name}.fixed"
     path = Path(model.path)
-    suffix = "".join(path.suffixes[-2:]) if path.suffix == ".tar" else path.suffix
+    suffix = next((s for s in MODEL_SUFFIXES if path.name.endswith(s)), path.suffix)
     return path.with_name(f"{path.name.removesuffix(suffix)}.fixed{suffix}")
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from typing import Any
 
 from initaudit.formats import limits
@@ -23,6 +24,8 @@ FLOATS = {
     "F8_E5M2": DTYPES["float8_e5m2"],
     "F8_E5M2FNUZ": DTYPES["float8_e5m2fnuz"],
 }
+#: Every type's name but BOOL states its width.
+BITS = re.compile(r"[A-Z]{1,4}(\d{1,3})")
 
 
 def read(file: InputFile) -> Model:
@@ -40,7 +43,8 @@ def load_leaves(file: InputFile) -> dict[str, Leaf]:
     leaves, ranges = {}, []
     for name, entry in header.items():
         match entry:
-            case {"dtype": str(dtype), "shape": shape, "data_offsets": [int(start), int(stop)]}:
+            case {"dtype": str(dtype), "shape": shape, "data_offsets": [_, _] as offsets}:
+                start, stop = checked_shape(offsets, file.path)
                 leaves[name] = _leaf(data.part(start, stop - start), dtype, shape)
                 ranges.append((start, stop))
             case _:
@@ -54,9 +58,10 @@ def load_leaves(file: InputFile) -> dict[str, Leaf]:
 
 def _leaf(span: Span, dtype: str, shape: Any) -> Leaf:
     shape = checked_shape(shape, span.file.path)
+    width = BITS.match(dtype)
+    if math.prod(shape) * (int(width[1]) if width else 8) != 8 * span.size:
+        raise span.file.error("is corrupt: a tensor's shape does not match its bytes")
     if dtype not in FLOATS:
         integer = dtype.startswith(("I", "U", "BOOL"))
         return Unread(INTEGER if integer else f"stored as {dtype[:80]}", len(shape))
-    if math.prod(shape) * FLOATS[dtype].itemsize != span.size:
-        raise span.file.error("is corrupt: a tensor's shape does not match its bytes")
     return StoredTensor(span, shape, FLOATS[dtype])

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from initaudit.errors import ReadError
 from initaudit.formats import limits
-from initaudit.formats.sharded import weight_map
+from initaudit.formats.sharded import CONFIG, weight_map
 from initaudit.formats.source import InputFile
 
 MODEL_SUFFIXES = (
@@ -94,6 +94,8 @@ class Folder:
         """The model that a file belongs to, which is mostly the file itself."""
         if name.endswith((DISTRIBUTED_SUFFIX, DISTRIBUTED_METADATA)) and self.is_distributed:
             return self.path
+        if name == CONFIG and self.indexes:
+            return self.sharded_model(self.indexes[0])
         if name in self.shards:
             return self.sharded_model(self.shards[name])
         if name.endswith(".bin") or not name.endswith((*MODEL_SUFFIXES, ".json")):

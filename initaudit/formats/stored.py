@@ -31,7 +31,7 @@ def checked_shape(shape: Any, path: object) -> tuple[int, ...]:
         raise ReadError(f"{path} is corrupt: a tensor's shape is not a list.")
     limits.AXES.check(len(shape), path)
     if not all(type(n) is int and 0 <= n < 1 << 63 for n in shape):
-        raise ReadError(f"{path} is corrupt: a tensor's shape or strides are not valid counts.")
+        raise ReadError(f"{path} is corrupt: a tensor's sizes or offsets are not valid counts.")
     return tuple(shape)
 
 
