@@ -92,8 +92,12 @@ def _one_of(name: str, choices: Iterable[str], text: str) -> click.Option:
     return click.Option([name], type=kind, default=names[0], help=text)
 
 
-# An unreadable file is named by its reader, so that the other paths are still audited.
-_PATH = click.Path(path_type=Path, readable=False)
+def _path(typed: str) -> Path:
+    if not typed:  # an unset variable in a script, which must not mean the working folder
+        raise ValueError("the path is empty")
+    return Path(typed).expanduser()
+
+
 _HELP = """Audit the weight initialization of models.
 
 A PATH is a PyTorch, safetensors or ONNX file, a sharded model's folder or index, or a folder to
@@ -103,7 +107,7 @@ and 2 for a usage error or a model that could not be audited."""
 
 def command() -> click.Command:
     parameters = [
-        click.Argument(["paths"], nargs=-1, type=_PATH, metavar="PATH..."),
+        click.Argument(["paths"], nargs=-1, type=_path, metavar="PATH..."),
         _value("--activation", "NAME", "The activation, where the file does not say."),
         _value("--model", "MODULE:CALLABLE", "Code that builds the model; a PATH has its weights."),
         _flag("--declared-models", "Build and audit the models that the settings name."),
@@ -119,22 +123,22 @@ def command() -> click.Command:
         _value("--precision", "TYPE", "The type that training runs in, such as float16."),
         _flag("--skip-non-models", "Pass over named files that are excluded or hold no weights."),
         _flag("--fix", "Write a repaired copy, such as model.fixed.pt, and audit it."),
-        _value("--fix-output", "PATH", "Where the copy goes; it may replace a file.", type=_PATH),
+        _value("--fix-output", "PATH", "Where the copy goes; it may replace a file.", type=_path),
         _value("--scheme", "NAME", "Redraw every fresh layer by this scheme. [default: auto]"),
         _value("--reinit", "GLOB", "Redraw these even if trained; repeatable.", multiple=True),
-        _value("--seed", "N", "The seed of the repair. [default: 0]", type=click.IntRange(min=0)),
+        _value("--seed", "N", "The seed of the repair; 0 by default.", type=click.IntRange(min=0)),
         _flag("--dry-run", "Show the repair, and write no copy."),
-        _value("--export-plan", "FILE", "Write the repair as a Python function.", type=_PATH),
+        _value("--export-plan", "FILE", "Write the repair as a Python function.", type=_path),
         _value("--select", "RULE,...", "Run only these rules.", multiple=True),
         _value("--ignore", "RULE,...", "Leave out these rules.", multiple=True),
         _value("--fail-on", "error|warning|note", "What fails a model. [default: warning]"),
-        _value("--baseline", "FILE", "Hide the findings that this file accepts.", type=_PATH),
-        _value("--write-baseline", "FILE", "Accept today's failing findings.", type=_PATH),
-        _value("--compare", "PATH", "An earlier checkpoint to compare with.", type=_PATH),
-        _value("--config", "FILE", "Use this settings file, not the nearest.", type=_PATH),
+        _value("--baseline", "FILE", "Hide the findings that this file accepts.", type=_path),
+        _value("--write-baseline", "FILE", "Accept today's failing findings.", type=_path),
+        _value("--compare", "PATH", "An earlier checkpoint to compare with.", type=_path),
+        _value("--config", "FILE", "Use this settings file, not the nearest.", type=_path),
         _flag("--isolated", "Use no settings file."),
         _one_of("--output-format", MODULES, "[default: text]"),
-        _value("--output-file", "FILE", "Write the report here, not to stdout.", type=_PATH),
+        _value("--output-file", "FILE", "Write the report here, not to stdout.", type=_path),
         _one_of("--layers", ("auto", "all", "none"), "How much of the layer table to print."),
         _flag("--list-rules", "List the rules and exit."),
         _value("--explain", "RULE", "Print a rule's page and exit."),

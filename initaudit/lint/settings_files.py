@@ -26,14 +26,16 @@ FILE_NAMES = ("initaudit.toml", ".initaudit.toml", "pyproject.toml")
 
 
 def absolute(path: str | os.PathLike[str]) -> Path:
-    """With links in its folders followed, but not its own: a cache's link keeps its name."""
-    whole = Path(os.path.abspath(path))  # noqa: PTH100
-    return Path(os.path.realpath(whole.parent), whole.name)
+    """Links are not followed: a ``models`` that points to a disk elsewhere is in the project."""
+    return Path(os.path.abspath(path))  # noqa: PTH100
 
 
 def relative(path: str | os.PathLike[str], root: Path) -> str:
     """A path as every machine spells it."""
-    return Path(os.path.relpath(absolute(path), os.path.realpath(root))).as_posix()
+    whole = absolute(path)
+    if not whole.is_relative_to(root):  # perhaps only one of them was reached through a link
+        whole, root = whole.parent.resolve() / whole.name, root.resolve()
+    return Path(os.path.relpath(whole, root)).as_posix()
 
 
 def read_text(path: Path) -> str:
@@ -90,8 +92,10 @@ class Project:
 
     def _matches(self, path: Path | None, globs: Iterable[str]) -> bool:
         """As in .gitignore, a glob may name a folder, and one without a slash matches anywhere."""
-        for typed in globs if path else ():
-            name = relative(path or "", self.root)
+        if path is None:
+            return False
+        for typed in globs:
+            name = relative(path, self.root)
             glob = _path(typed).rstrip("/")
             anchored = glob.removeprefix("./").lstrip("/")
             forms = {anchored, anchored.replace("**/", ""), glob if "/" in glob else f"*/{glob}"}
@@ -171,12 +175,10 @@ class Projects:
             or self._defaults
         )
 
-    def _search(self, start: Path) -> Project | None:
-        for folder in (start, *start.parents):
-            if folder not in self._by_folder:
-                files = [folder / name for name in FILE_NAMES]
-                found = (_read(file) for file in files if os.path.isfile(file))  # noqa: PTH113
-                self._by_folder[folder] = next(filter(None, found), None)
-            if project := self._by_folder[folder]:
-                return project
-        return None
+    def _search(self, folder: Path) -> Project | None:
+        if folder not in self._by_folder:
+            files = filter(os.path.isfile, (folder / name for name in FILE_NAMES))
+            own = next(filter(None, map(_read, files)), None)
+            at_top = folder == folder.parent
+            self._by_folder[folder] = own if own or at_top else self._search(folder.parent)
+        return self._by_folder[folder]

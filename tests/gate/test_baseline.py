@@ -24,6 +24,16 @@ def test_a_baseline_is_the_same_for_another_seed_and_folder(cli, monkeypatch, fo
     assert len(set(written)) == 1
 
 
+def test_a_linked_folder_keeps_its_name_in_the_project(cli, folder, tmp_path_factory):
+    disk = tmp_path_factory.mktemp("disk")
+    save(disk / "m.safetensors", with_nan())
+    Path("models").symlink_to(disk)
+    cli("models/m.safetensors", "nan.safetensors", "--write-baseline", "known.json")
+    assert "models/m.safetensors" in json.loads(Path("known.json").read_text())["accepted"]
+    (disk / "project").symlink_to(folder)
+    assert cli(disk / "project/nan.safetensors", "--baseline", "known.json").status == 0
+
+
 def test_a_version_1_file_is_read_and_written_alike(cli):
     shutil.copy(VERSION_1, "known.json")
     Path("initaudit.toml").write_text('baseline = "known.json"')

@@ -59,6 +59,11 @@ def test_a_usage_error_is_one_line(cli, arguments, cause):
     assert cause in err
 
 
+def test_an_unset_variable_is_not_the_working_folder(cli):
+    assert cli("", "--fix").status == 2
+    assert not list(Path().glob("*.fixed.*"))
+
+
 def test_every_rule_is_listed_and_explained(cli):
     assert [line.split()[0] for line in cli("--list-rules").out.splitlines()] == [
         *documented_rules()
