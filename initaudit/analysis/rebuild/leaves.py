@@ -222,7 +222,8 @@ def _settle_layouts(unit: Unit) -> None:
 
 
 def _is_numbered(unit: Unit) -> bool:
-    return unit.name[-1:].isdecimal() or unit.is_a(names.RESIDUAL_CLASS)
+    within = unit.parent is not None and names.word(unit.parent.kind) in names.RESIDUAL_CLASS
+    return unit.name[-1:].isdecimal() or (unit.is_a(names.RESIDUAL_CLASS) and not within)
 
 
 def _wraps_a_branch(unit: Unit) -> bool:

@@ -199,8 +199,8 @@ ORDER = (
     (1, Words("pos position* wpe embedpositions posembed* posconv*")),
     (0, Words("*emb* wte stem* *stem input* shared convproj featureextractor tok* first* inc")),
     (1, Words("featureprojection prelayrnorm prelayernorm lnpre normpre projectin")),
-    (2, Words("encoder* enc down* backbone features depthwise convdw")),
-    (6, Words("decoder* dec up* after out output* fc projectout")),
+    (2, Words("encoder* enc down downs downblock* backbone features squeeze")),
+    (6, Words("decoder* dec up ups upblock* after out output* fc projectout downproj wo")),
 )
 USUAL_ORDER = 4
 

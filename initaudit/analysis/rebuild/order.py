@@ -9,6 +9,8 @@ from itertools import pairwise
 from initaudit.analysis.rebuild import names
 from initaudit.analysis.rebuild.tree import Job, Unit
 
+#: Trying more beginnings of a chain than this would make the search quadratic.
+MOST_STARTS = 8
 _NUMBERS = re.compile(r"(\d{1,18})")
 
 
@@ -32,33 +34,52 @@ def _rank(unit: Unit) -> int:
     return names.USUAL_ORDER if found is None else found
 
 
-def _chained(units: list[Unit]) -> list[Unit]:
-    """Keep the order wherever shapes chain, and else go on with the first unit that fits."""
+def _needs(unit: Unit) -> int:
+    """The width that a unit takes. A kernel that could be grouped is taken to be so."""
+    entry = unit.entry
+    return entry.width_out if entry is not None and entry.is_depthwise else unit.width_in
+
+
+def _chain_from(first: Unit, units: list[Unit]) -> tuple[int, list[Unit]]:
+    """Go on in order wherever shapes chain, else with the first unit that fits. Counts the breaks."""
     by_width: dict[int, deque[Unit]] = defaultdict(deque)
-    for unit in units:
-        by_width[unit.width_in].append(unit)
-    made = Counter(unit.width_out for unit in units if unit.width_in != unit.width_out)
-    rest = deque(units)
-    # A chain starts at a width that nothing yields.
-    starts = (u for u in units if not made[u.width_in] and u.width_in != u.width_out)
-    first = (
-        units[0]
-        if not made[units[0].width_in] or units[0].entry is None
-        else next(starts, units[0])
-    )
-    if units[0].entry is not None and units[0].entry.is_depthwise:
-        first = units[0]
-    placed = {first: None}
-    width = first.width_out
+    # A unit that keeps the width must come before one that changes it.
+    for unit in sorted(units, key=lambda unit: _needs(unit) != unit.width_out):
+        by_width[_needs(unit)].append(unit)
+    rest, placed, width, breaks = deque(units), {first: None}, first.width_out, 0
     while len(placed) < len(units):
         for queue in (rest, by_width[width]):
             while queue and queue[0] in placed:
                 queue.popleft()
-        follows = rest[0].takes(width) or not rest[0].width_in or not by_width[width]
-        unit = rest[0] if follows else by_width[width][0]
+        follows = rest[0].takes(width) or not rest[0].width_in
+        unit = rest[0] if follows or not by_width[width] else by_width[width][0]
+        breaks += not (follows or by_width[width])
         placed[unit] = None
         width = unit.width_out or width
-    return list(placed)
+    return breaks, list(placed)
+
+
+def _chained(units: list[Unit]) -> list[Unit]:
+    """The order with the fewest breaks. Of a cycle, that which starts by widening."""
+    starts = [unit for unit in units[:MOST_STARTS] if _rank(unit) == _rank(units[0])]
+    if all(_NUMBERS.search(unit.name) or len(unit.name) == 1 for unit in starts[:2]):
+        return _chain_from(units[0], units)[1]
+    orders = [_chain_from(start, units) for start in starts]
+    return min(orders, key=lambda order: (order[0], _needs(order[1][0])))[1]
+
+
+def _with_gates(units: list[Unit], gates: list[Unit]) -> list[Unit]:
+    """A channel gate follows the grouped convolution of its width, or else the last layer."""
+    for gate in gates:
+        fitting = [unit for unit in units if unit.width_out == gate.width_out]
+        grouped = [u for u in fitting if _is_grouped(u)]
+        units.insert(units.index((grouped or fitting or units)[-1]) + 1, gate)
+    return units
+
+
+def _is_grouped(unit: Unit) -> bool:
+    entry = unit.entry
+    return entry is not None and entry.width_in < entry.width_out and entry.takes(entry.width_out)
 
 
 def _with_norms(units: list[Unit], norms: list[Unit], by_width: bool) -> list[Unit]:
@@ -94,17 +115,22 @@ def _sorted(unit: Unit) -> list[Unit]:
     units = sorted(unit.children, key=lambda child: (_rank(child), _natural(child.name)))
     if unit.has_attention and not unit.has_blocks:
         # Within a block, attention comes first, and self-attention before cross-attention.
-        units.sort(key=lambda c: (not c.has_attention, c.word in names.CROSS_ATTENTION))
+        return sorted(units, key=lambda c: (not c.has_attention, c.word in names.CROSS_ATTENTION))
     norms = [child for child in units if child.job is Job.NORM]
-    main = [c for c in units if c.job is not Job.NORM and c.word not in names.SHORTCUT]
-    if not main or unit.attends:
+    gates = [child for child in units if child.word in names.SQUEEZE_EXCITE][:MOST_STARTS]
+    aside = {
+        *norms,
+        *(child for child in units if child.word in names.POSITION_TABLE or not child.layers),
+        *(child for child in units if child.word in names.SHORTCUT and not unit.has_blocks),
+    }
+    if not (main := [child for child in units if child not in aside and child not in gates]):
         return units
-    order = iter(main if unit.has_attention and not unit.has_blocks else _chained(main))
-    chosen = set(main)
-    units = [next(order) if child in chosen else child for child in units]
+    order = iter(_with_gates(_chained(main), gates))
+    units = [child if child in aside else next(order) for child in units]
     if unit.has_attention:
         return units
-    by_width = not unit.has_blocks or any(norm.tensor(names.RUNNING_MEAN) for norm in norms)
+    by_width = any(child.job is Job.CONV for child in units) or not any(c.layers > 1 for c in units)
+    by_width &= not unit.has_blocks or any(norm.norm_kind == "batch" for norm in norms)
     return _with_norms(units, norms, by_width)
 
 

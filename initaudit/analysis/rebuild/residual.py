@@ -119,7 +119,9 @@ class Blocks:
         width, sure = sized[-1].width_out, signature in self._sure
         if shortcut is not None and shortcut.width_out == width and shortcut.takes(flow.width):
             return self._residual(block, body, shortcut, flow, sure=True)
-        twins = any(a.width_in == b.width_in != a.width_out and a.layers for a, b in pairwise(sized))
+        twins = any(
+            a.width_in == b.width_in != a.width_out and a.layers for a, b in pairwise(sized)
+        )
         forks = twins or sum(child.word in names.PARALLEL for child in sized) > 1
         guessed = self._guess_residual and self._repeats[signature] > 1
         if width == flow.width and shortcut is None and not forks and (sure or guessed):

@@ -41,7 +41,12 @@ class Structure:
             flow = self._group(unit, flow)
         # Without metadata, the end of a list hides its last parameterless modules too.
         hides = not (unit.is_sequence or (unit.is_list and chain.model.modules))
-        return flow.backed_by(Evidence.HIDDEN) if flow and hides and unit.layers else flow
+        if not (flow and hides and unit.layers):
+            return flow
+        only_child = (
+            unit.is_list and len(unit.children) == 1 and unit.children[0].job is not Job.GROUP
+        )
+        return flow.backed_by(Evidence.SLOT if only_child else Evidence.HIDDEN)
 
     def _group(self, unit: Unit, flow: Flow | None) -> Flow | None:
         chain = self._chain
@@ -139,6 +144,7 @@ def _forks(children: list[Unit]) -> set[Unit]:
     """The children whose input a sibling may take too."""
     layers = [c for c in children if c.layers and c.entry and c.entry.job in (Job.LINEAR, Job.CONV)]
     layers = [c for c in layers if not c.has_blocks and c.entry and not c.entry.is_depthwise]
+    layers = [child for child in layers if child.word not in names.OWN_NETWORK]
     counts = Counter(c.width_in for c in layers if c.width_in != c.width_out)
     return {
         *(c for c in layers if counts[c.width_in] > 1 and c.width_in != c.width_out),

@@ -1,0 +1,154 @@
+"""Probes an ONNX file through onnxruntime: forward only, and without torch."""
+
+from __future__ import annotations
+
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from initaudit.analysis.pipeline import analyse
+from initaudit.errors import ReadError, UsageError
+from initaudit.formats import onnx as onnx_format
+from initaudit.formats.onnx.reader import Parsed, parse
+from initaudit.model.dtypes import Array
+from initaudit.model.functions import ACTIVATIONS
+from initaudit.model.graph import Graph, Node, Op
+from initaudit.model.measurements import Measured, Measurements
+from initaudit.model.network import Model
+from initaudit.probe.extras import require
+from initaudit.probe.layout import Layout, reads_as_logits
+from initaudit.probe.measuring import Meter
+
+LAYERS = (Op.LINEAR, Op.MATMUL, Op.CONV, Op.RECURRENT)
+#: Their values are those of their input, or come from no input at all.
+UNMEASURED = (Op.MOVE, Op.TRANSPOSE, Op.SLICE, Op.INDEX, Op.INPUT, Op.TENSOR, Op.CONSTANT)
+_CUDA, _CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
+
+
+def _providers(device: Any) -> tuple[str, list[Any]]:
+    import onnxruntime
+
+    has_cuda = _CUDA in onnxruntime.get_available_providers()
+    name = str(device or ("cuda" if has_cuda else "cpu"))
+    kind, _, index = name.partition(":")
+    if kind == "cpu":
+        return name, [_CPU]
+    if kind == "cuda" and has_cuda and (index or "0").isdecimal():
+        return name, [(_CUDA, {"device_id": int(index or 0)}), _CPU]
+    hint = ": install onnxruntime-gpu, or use --device cpu" if kind == "cuda" else ""
+    raise UsageError(f"this onnxruntime cannot run on the device {name!r}{hint}")
+
+
+def _operand(node: Node) -> int | None:
+    """The input that a node's own measures are taken from, if any."""
+    is_activation = node.op is Op.FUNCTION and node.attrs["name"] in ACTIVATIONS
+    return node.inputs[0] if is_activation or node.op in (*LAYERS, Op.SOFTMAX) else None
+
+
+def _watched(parsed: Parsed) -> dict[int, str]:
+    """The nodes to measure, with the names of their values in the file."""
+    graph = parsed.walk.shared.graph
+    operands = {*map(_operand, graph.nodes), *graph.outputs}
+    watched: dict[int, str] = {}
+    for name, value in parsed.walk.values.items():
+        if value is None or value.node is None or value.integer or value.stored or not name:
+            continue
+        op = graph.nodes[value.node].op
+        wanted = value.node in operands or op not in UNMEASURED
+        if wanted and (value.dynamic or op is Op.EMBEDDING):
+            watched.setdefault(value.node, name)
+    return watched
+
+
+def _measure(graph: Graph, runs: list[dict[int, Array]], batch: int) -> dict[int, Measured]:
+    """Each run gives every place another input, so the spread over runs is the signal."""
+    meter, layout, varies = Meter(np), Layout(graph, batch), set[int]()
+    # Single rows differ from run to run. A batch is only rotated, and says nothing new.
+    distinct = runs if batch == 1 else runs[:1]
+    for index, node in enumerate(graph.nodes):
+        if node.op is Op.INPUT or not varies.isdisjoint(node.inputs):
+            varies.add(index)
+        if (source := _operand(node)) is not None and source in runs[0]:
+            before, first = np.concatenate(_alike(distinct, source)), layout.channels_first(source)
+            if node.op is Op.FUNCTION:
+                name, params = node.attrs["name"], node.attrs.get("params", ())
+                meter.activation(index, before, name, params, first)
+            elif node.op is Op.SOFTMAX and node.attrs.get("size") in (None, before.shape[-1]):
+                meter.logits(index, before)
+            elif node.op in LAYERS and not varies.issuperset(node.inputs):
+                meter.representation(source, before, first)
+        if index in runs[0]:
+            meter.values(index, np.stack(_alike(distinct, index)))
+            meter.signal(index, values := np.stack(_alike(runs, index)), len(values))
+    return meter.finish()
+
+
+def _alike(runs: list[dict[int, Array]], node: int) -> list[Array]:
+    """A node's values in the runs where they have the same shape, which routing may change."""
+    return [run[node] for run in runs if node in run and run[node].shape == runs[0][node].shape]
+
+
+def _first_loss(logits: Array) -> float:
+    """The cross-entropy, averaged over every possible label."""
+    with np.errstate(all="ignore"):
+        shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
+        return float((np.log(np.exp(shifted).sum(-1)) - shifted.mean(-1)).mean())
+
+
+def _computed(graph: Graph) -> list[int]:
+    """The nodes that stay the same when functions are inlined and weights un-shared."""
+    return [i for i, node in enumerate(graph.nodes) if node.op not in (Op.TENSOR, Op.CONSTANT)]
+
+
+def _fresh_folded(model: Model) -> set[int]:
+    """The layers whose folded batch norm has seen no data, so that only a batch can stand in."""
+    assert model.graph is not None
+    nodes = model.graph.nodes
+    folded = {i: nodes[n.inputs[1]] for i, n in enumerate(nodes) if n.attrs.get("folded_norm")}
+    layers = analyse(model).layer_named if folded else {}
+    trained = {name for name, layer in layers.items() if layer.state == "trained"}
+    return {index for index, weight in folded.items() if weight.attrs.get("name") not in trained}
+
+
+def probe_onnx(model: Model, example_inputs: Any = None, device: Any = None) -> Model:
+    """The model with measurements, from a run on the values in ``model.tensors``."""
+    require("onnxruntime", f"probing {model.path}")
+    from initaudit.probe.onnx_session import Runnable, RunError, describe, rows
+
+    assert model.graph is not None
+    device, providers = _providers(device)
+    stored = onnx_format.read(model.path).tensors
+    changed = {k: t for k, t in model.tensors.items() if t.identity != stored[k].identity}
+    with tempfile.TemporaryDirectory(prefix="initaudit-") as folder:
+        # In a copy, onnxruntime can reach no file that the reader has not checked.
+        path = Path(folder, "model.onnx")
+        onnx_format.write_copy(model, changed, path)
+        runnable = Runnable(path, model.path)
+        parsed = parse(path)
+        graph, watched, failure = parsed.walk.shared.graph, _watched(parsed), None
+        graph_ids = dict(zip(_computed(graph), _computed(model.graph), strict=True))
+        fresh = _fresh_folded(model)
+        folded = {index for index, original in graph_ids.items() if original in fresh}
+        for feeds in runnable.batches(example_inputs, model):
+            try:
+                runs = runnable.run(parsed, folded, watched, feeds, providers)
+                break
+            except RunError as error:
+                failure = failure or f"on {describe(feeds[0])}: {error}"
+        else:
+            advice = "" if example_inputs is not None else "; give an example with --input"
+            raise ReadError(f"{model.path} does not run in onnxruntime {failure}{advice}")
+    measured = _measure(graph, runs, rows(feeds[0]))
+    logits = next((runs[0].get(i) for i in graph.outputs[:1] if reads_as_logits(graph, i)), None)
+    measurements = Measurements(
+        {graph_ids[index]: found for index, found in measured.items() if index in graph_ids},
+        device,
+        backward=False,
+        first_loss=None if logits is None else _first_loss(logits),
+        classes=None if logits is None else logits.shape[-1],
+    )
+    note = f"onnxruntime ran it forward only, on {describe(feeds[0])}: gradients are predicted."
+    return replace(model, measurements=measurements, notes=[*model.notes, note])
