@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import importlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from initaudit.lint import settings_values as values
 from initaudit.lint.result import LayerSummary
 from initaudit.lint.settings_files import Projects
 from initaudit.lint.settings_tables import parse_arguments
+from initaudit.probe.distributed import collectively
 from initaudit.report import MODULES, json_report, wording
 from initaudit.report.outcome import Change, Outcome, Run
 from initaudit.subject import Subject
@@ -95,6 +97,12 @@ class Report:
         return fragment(self.outcome)
 
 
+def _report(work: Callable[[Subject], Outcome], subject: Subject) -> Report:
+    """Every rank that holds a part of the model gets the same one."""
+    live, inputs = subject.live, subject.example_inputs
+    return Report(collectively(live, inputs, lambda ranks: work(subject._replace(ranks=ranks))))
+
+
 def audit(
     model: Any,
     example_inputs: Any = None,
@@ -134,7 +142,7 @@ def audit(
     accepted = Path(baseline) if baseline else True
     auditor = Auditor(Projects(config), arguments, accepted, earlier, details)
     subject = Subject.of(model)._replace(example_inputs=example_inputs, probe=probe, device=device)
-    return Report(auditor.audit(subject))
+    return _report(auditor.audit, subject)
 
 
 def reinitialize(
@@ -155,7 +163,8 @@ def reinitialize(
     nothing is changed, and the report holds the plan. The other keywords are as for ``audit``.
     """
     subject = Subject.of(module)._replace(example_inputs=example_inputs)
-    if subject.path or isinstance(module, Mapping):
+    if not subject.is_module:
         raise UsageError("reinitialize needs a torch module; `initaudit --fix` repairs a file")
     auditor = Auditor(Projects(config), parse_arguments(**settings))
-    return Report(auditor.fix(subject, FixRequest(scheme, values.texts(reinit), seed, dry_run)))
+    request = FixRequest(scheme, values.texts(reinit), seed, dry_run)
+    return _report(partial(auditor.fix, request=request), subject)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from initaudit import formats
 from initaudit.analysis.pipeline import Memory
-from initaudit.analysis.scan import Progress, Scanner, scan
+from initaudit.analysis.scan import Progress, Scanner
 from initaudit.errors import UsageError
 from initaudit.lint import engine
 from initaudit.lint import settings_values as values
@@ -68,7 +68,7 @@ class Auditor:
         settings = self._settings(subject)
         loaded = self._load(subject)
         destination = None if request.dry_run else self._destination(loaded, request)
-        memory = Memory(lambda requests, _: scan(requests, self._progress))
+        memory = Memory(lambda requests, _: subject.scanner(requests, self._progress))
         plan = self._plan(loaded, settings, request, memory)
         fix = Fix.of(loaded.model.path, plan, applied=not request.dry_run)
         if request.dry_run:
@@ -95,17 +95,19 @@ class Auditor:
         return loaded
 
     def _judge(
-        self, loaded: Loaded, subject: Subject, settings: Settings, scanner: Scanner = scan
+        self, loaded: Loaded, subject: Subject, settings: Settings, scanner: Scanner | None = None
     ) -> Outcome:
+        scanner = scanner or subject.scanner
         result = engine.check(loaded.model, settings, self._progress, self._details, scanner)
         comparison = None
         if self._compare:
             from initaudit.lint.compare import compare
 
             # The same code explains both sets of weights, so that their findings can be compared.
-            old = self._load(
-                subject._replace(path=self._compare.path, live=self._compare.live, probe=False)
-            ).model
+            earlier = self._compare._replace(code=subject.code, folder=subject.folder)
+            if earlier.code or earlier.is_module:
+                earlier = earlier._replace(example_inputs=subject.example_inputs)
+            old = self._load(earlier).model
             before = engine.check(old, settings, self._progress)
             comparison, found = compare(old, before, loaded.model, result, self._progress)
             found = engine.apply_settings(found, settings)

@@ -8,12 +8,16 @@ from collections.abc import Mapping
 from contextlib import chdir
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from initaudit import formats
+from initaudit.analysis.scan import Scanner, scan
 from initaudit.errors import UsageError
 from initaudit.model.network import Model
 from initaudit.model.tensor import Tensor
+
+if TYPE_CHECKING:
+    from initaudit.probe.distributed.ranks import Ranks
 
 
 class Subject(NamedTuple):
@@ -29,6 +33,8 @@ class Subject(NamedTuple):
     device: Any = None
     #: The working folder for ``code``.
     folder: Path = Path()
+    #: The processes that hold ``live`` between them, if it is distributed.
+    ranks: Ranks | None = None
 
     @classmethod
     def of(cls, model: Any) -> Subject:
@@ -39,6 +45,14 @@ class Subject(NamedTuple):
         raise UsageError(
             f"expected a path, a torch module or a state dict, not a {type(model).__name__}"
         )
+
+    @property
+    def is_module(self) -> bool:
+        return self.live is not None and not isinstance(self.live, Mapping)
+
+    @property
+    def scanner(self) -> Scanner:
+        return self.ranks.scan if self.ranks else scan
 
     @property
     def key(self) -> Path | str:
@@ -88,7 +102,9 @@ class Loaded:
 
     def _read(self, probe: bool, replacements: Mapping[str, Tensor]) -> Model:
         inputs, device = self.subject.example_inputs, self.subject.device
-        if self.module is not None and not isinstance(self.module, Mapping):
+        if self.subject.ranks:
+            return self.subject.ranks.read(probe, device, replacements)
+        if self.subject.code or self.subject.is_module:
             from initaudit.probe.live import read_module
 
             return read_module(self.module, inputs, probe, device, replacements)

@@ -78,7 +78,7 @@ def _models(text: str) -> Any:
         document = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise UsageError(f"not a baseline, as it is not valid JSON: {error}") from None
-    if isinstance(document, dict) and document.get("version", VERSION) != VERSION:
+    if isinstance(document, dict) and str(document.get("version", VERSION)) != str(VERSION):
         raise UsageError(
             f"it has format version {document['version']!r}, and this initaudit reads version "
             f"{VERSION}; upgrade initaudit"

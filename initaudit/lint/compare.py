@@ -1,31 +1,24 @@
-"""What became of each tensor between two checkpoints, from every value of both."""
+"""What became of each tensor between two checkpoints, and what that says about the training."""
 
 from __future__ import annotations
 
-import math
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
-import numpy as np
-
+from initaudit.analysis.reparametrized import fold
 from initaudit.analysis.scan import Progress
 from initaudit.analysis.threads import run_all
 from initaudit.lint.baseline import keys, unknown
 from initaudit.lint.compare_pages import OVERWRITTEN, UNCHANGED
+from initaudit.lint.compare_values import MOSTLY_KEPT, Relation, relate
 from initaudit.lint.findings import Finding, Severity
 from initaudit.lint.result import Result
-from initaudit.model.dtypes import Array
 from initaudit.model.network import Model
-from initaudit.model.tensor import Tensor
+from initaudit.model.tensor import ArrayTensor, Tensor
+from initaudit.probe.checkpoint_keys import match_keys
 
-#: The correlation of two independent draws of n values has a std of 1 / sqrt(n).
-CHANCE_SIGMAS = 5.0
-#: With fewer values, being a multiple of the old ones may be chance.
-FEWEST_FOR_A_FACTOR = 4
-#: Three float64 copies of this many values stay in the cache.
-_CHUNK = 1 << 15
-_WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:module|_orig_mod)\.")
+#: In a small tensor, chance explains much more correlation than this, but so does training.
+NOTHING_KEPT = 0.2
 
 
 class TensorChange(NamedTuple):
@@ -45,57 +38,6 @@ class Comparison(NamedTuple):
     resolved: list[Finding]
 
 
-def _side_by_side(old: Tensor, new: Tensor) -> Iterator[tuple[Array, Array]]:
-    size = min(old.chunk_size, new.chunk_size)
-    for a, b in zip(old.chunks(0, old.size, size), new.chunks(0, new.size, size), strict=True):
-        a, b = old.to_host(a), new.to_host(b)
-        for start in range(0, len(a), _CHUNK):
-            yield a[start : start + _CHUNK], b[start : start + _CHUNK]
-
-
-def _is_multiple(old: Tensor, new: Tensor, factor: float, roundings: float) -> bool:
-    """Whether each new value is the old one times the factor, to within so many roundings."""
-    relative = roundings * max(old.dtype.eps, new.dtype.eps)
-    floor = roundings * max(old.dtype.smallest * abs(factor), new.dtype.smallest)
-    return all(
-        np.array_equal(factor * a, b) or np.allclose(factor * a, b, relative, floor, equal_nan=True)
-        for a, b in _side_by_side(old, new)
-    )
-
-
-def _fit(old: Tensor, new: Tensor) -> tuple[float, float]:
-    """The least-squares factor from old to new, and their correlation; NaN if a value is."""
-    sums = np.zeros(5)
-    for narrow_a, narrow_b in _side_by_side(old, new):
-        a, b = narrow_a.astype(np.float64), narrow_b.astype(np.float64)
-        sums += a.sum(), b.sum(), a @ a, b @ b, a @ b
-    a, b, aa, bb, ab = sums / old.size
-    spread = np.sqrt(np.maximum(aa - a * a, 0)) * np.sqrt(np.maximum(bb - b * b, 0))
-    return float(ab / aa), float((ab - a * b) / spread) if spread else 0.0
-
-
-def _change(name: str, old: Tensor, new: Tensor, looks_trained: bool) -> TensorChange:
-    if old.shape != new.shape:
-        return TensorChange(name, "reshaped")
-    if old.unexpanded().shape == new.unexpanded().shape:
-        old, new = old.unexpanded(), new.unexpanded()
-    with np.errstate(all="ignore"):
-        # A cast to another type rounds once; within one type, unchanged means equal.
-        if _is_multiple(old, new, 1.0, roundings=old.dtype != new.dtype):
-            return TensorChange(name, "unchanged")
-        factor, correlation = _fit(old, new)
-        # Weight decay rounds at each step, so float32 gets more room than one rescaling needs.
-        roundings = 2 if min(old.dtype.itemsize, new.dtype.itemsize) < 4 else 64
-        could_be = old.size >= FEWEST_FOR_A_FACTOR and 0 < abs(factor) < math.inf
-        # A few steps move half-precision values by less than their rounding, too.
-        could_be &= roundings > 2 or abs(factor - 1) > max(old.dtype.eps, new.dtype.eps)
-        if could_be and _is_multiple(old, new, factor, roundings):
-            return TensorChange(name, "rescaled", factor)
-    # Long training forgets the initial draw too, so the new values must also look untrained.
-    unrelated = correlation < min(0.9, CHANCE_SIGMAS / math.sqrt(old.size))
-    return TensorChange(name, "redrawn" if unrelated and not looks_trained else "updated")
-
-
 def _trained(result: Result) -> Callable[[str], bool]:
     """A bias is as trained as the weight beside it; a tensor with none, as the model."""
     states = {layer.name.rpartition(".")[0]: layer.state for layer in result.layers}
@@ -106,16 +48,45 @@ def _trained(result: Result) -> Callable[[str], bool]:
     )
 
 
-def _counterparts(old: Model, new: Model) -> dict[str, str]:
-    """New name to old name. Wrappers such as DDP add to a key, and ONNX exports number theirs."""
+def _by_source_name(model: Model, tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    """An ONNX export numbers some of its keys, and differently each time."""
+    found: dict[str, str] = {}
+    for key in tensors:
+        name = model.source_names.get(key, key)
+        found[key if name in found else name] = key
+    return found
 
-    def plain(model: Model, name: str) -> str:
-        return _WRAPPERS.sub("", model.source_names.get(name, name))
 
-    by_plain = {plain(old, name): name for name in old.tensors}
-    found = {name: by_plain.get(plain(new, name), name) for name in new.tensors}
-    found |= {n: n for n in new.tensors if n in old.tensors and n not in new.source_names}
-    return {name: earlier for name, earlier in found.items() if earlier in old.tensors}
+def _relations(
+    pairs: Mapping[str, tuple[Tensor, Tensor]], exported: bool, progress: Progress
+) -> dict[str, Relation]:
+    """If only one side is ``exported`` to ONNX, it may hold a matrix transposed."""
+    found: dict[str, Relation] = {}
+    done, total = 0, sum(new.size for _, new in pairs.values())
+
+    def examine(name: str) -> None:
+        nonlocal done
+        old, new = pairs[name]
+        ways = [relate(old, new)]
+        transposable = exported and len(old.shape) == 2 and old.shape[::-1] == new.shape
+        if transposable and ways[0].correlation < MOSTLY_KEPT:
+            ways.append(relate(ArrayTensor(old.read().T.copy(), old.dtype), new))
+        found[name] = max(ways, key=lambda way: (way.kind != "reshaped", way.correlation))
+        done += new.size
+        progress(done, total)
+
+    run_all(examine, sorted(pairs, key=lambda name: -pairs[name][1].size))
+    return found
+
+
+def _news(before: list[Finding], after: list[Finding]) -> tuple[list[Finding], list[Finding]]:
+    """The findings that appeared or grew worse, and those that are gone."""
+    appeared = []
+    for level in reversed(Severity):
+        as_bad = keys(finding for finding in before if finding.severity >= level)
+        appeared += unknown([finding for finding in after if finding.severity == level], as_bad)
+    remaining = keys(after)
+    return appeared, [finding for finding in before if remaining.isdisjoint(keys([finding]))]
 
 
 def _findings(
@@ -126,12 +97,12 @@ def _findings(
 
     lost = [name for name in layers if kinds.get(name) == "redrawn" and was_trained(name)]
     if lost:
-        only_head = lost == layers[-1:]
+        only_head = {layer.name for layer in after.layers if layer.role == "head"}.issuperset(lost)
         yield Finding(
             OVERWRITTEN,
             Severity.NOTE if only_head else Severity.WARNING,
             tuple(lost),
-            f"Trained in {path}, and now unrelated to those values and untrained: "
+            f"Trained in {path}, and now unrelated to those values: "
             + ("a new last layer, as in transfer learning." if only_head else "that work is lost."),
             unfixable="the trained values are only in the earlier checkpoint",
         )
@@ -155,34 +126,33 @@ def compare(
     old: Model, before: Result, new: Model, after: Result, progress: Progress
 ) -> tuple[Comparison, list[Finding]]:
     """The differences between two audited models, and the findings that only they show."""
-    earlier, looks_trained = _counterparts(old, new), _trained(after)
+    old_tensors, new_tensors = fold(old.tensors), fold(new.tensors)
+    old_keys, new_keys = _by_source_name(old, old_tensors), _by_source_name(new, new_tensors)
+    earlier = {new_keys[now]: old_keys[was] for now, was in match_keys(new_keys, old_keys).items()}
+    pairs = {name: (old_tensors[was], new_tensors[name]) for name, was in earlier.items()}
+    relations = _relations(pairs, (old.format == "onnx") != (new.format == "onnx"), progress)
 
-    found = {name: TensorChange(name, "added") for name in new.tensors}
-    done, total = 0, sum(new.tensors[name].size for name in earlier)
+    trained_before, looks_trained = _trained(before), _trained(after)
+    kept = (relations[layer.name].correlation for layer in after.layers if layer.name in relations)
+    brief = any(correlation > MOSTLY_KEPT for correlation in kept)
 
-    def examine(name: str) -> None:
-        nonlocal done
-        tensor = new.tensors[name]
-        found[name] = _change(name, old.tensors[earlier[name]], tensor, looks_trained(name))
-        done += tensor.size
-        progress(done, total)
+    def was_trained(name: str) -> bool:
+        return trained_before(earlier[name])
 
-    run_all(examine, sorted(earlier, key=lambda name: -new.tensors[name].size))
-    changes = list(found.values())
+    def change(name: str) -> TensorChange:
+        kind, correlation, factor = relations.get(name, Relation("added", 0.0))
+        if kind == "unrelated":
+            # Long training forgets old values too, but not while other layers keep theirs.
+            replaced = brief and was_trained(name) and correlation < NOTHING_KEPT
+            kind = "redrawn" if replaced or not looks_trained(name) else "updated"
+        return TensorChange(name, kind, factor)
+
     later = {was: name for name, was in earlier.items()}
-    changes += [TensorChange(name, "lost") for name in old.tensors if name not in later]
-
+    changes = [change(name) for name in new_tensors]
+    changes += [TensorChange(name, "lost") for name in old_tensors if name not in later]
     renamed = [
-        f._replace(tensors=tuple(later.get(t, t) for t in f.tensors)) for f in before.findings
+        finding._replace(tensors=tuple(later.get(name, name) for name in finding.tensors))
+        for finding in before.findings
     ]
-    appeared = unknown(after.findings, keys(renamed))
-    # A finding that grew worse is news too.
-    for level in (Severity.WARNING, Severity.ERROR):
-        as_bad = keys(finding for finding in renamed if finding.severity >= level)
-        worse = unknown([f for f in after.findings if f.severity == level], as_bad)
-        appeared += [finding for finding in worse if finding not in appeared]
-    remaining = keys(after.findings)
-    resolved = [finding for finding in renamed if remaining.isdisjoint(keys([finding]))]
-    was_trained = _trained(before)
-    extra = _findings(changes, lambda name: was_trained(earlier[name]), after, before.path)
-    return Comparison(before.path, changes, appeared, resolved), list(extra)
+    comparison = Comparison(before.path, changes, *_news(renamed, after.findings))
+    return comparison, list(_findings(changes, was_trained, after, before.path))

@@ -5,7 +5,7 @@ UNCHANGED = "unchanged-layer"
 
 PAGES = {
     OVERWRITTEN: """\
-Weights that were trained in the earlier checkpoint are a fresh draw now.
+Weights that were trained in the earlier checkpoint have been replaced.
 
 Only `--compare` raises it.
 

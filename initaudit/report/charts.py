@@ -95,8 +95,12 @@ def line_chart(
     log: bool = True,
     marks: Sequence[Mark] = (),
     size: tuple[int, int] = WIDE,
+    joined: bool = True,
 ) -> Markup:
-    """Each series has a value, or None, for each label. Empty if there is no value at all."""
+    """Each series has a value, or None, for each label. Empty if there is no value at all.
+
+    Without ``joined``, many points are left as dots: a line through them would fill the chart.
+    """
     known = {
         name: [(index, value) for index, value in enumerate(values) if value is not None]
         for name, values in series.items()
@@ -117,8 +121,11 @@ def line_chart(
             continue
         color = f"series{number % _COLORS}"
         places = [(_LEFT + (index + 0.5) * slot, axis.at(value)) for index, value in points]
-        parts = [tag("polyline", points=" ".join(f"{x:.1f},{y:.1f}" for x, y in places))]
-        if len(points) <= _MOST_DOTS and size == WIDE:
+        spots = [f"{x:.1f},{y:.1f}" for x, y in places]
+        parts = [tag("polyline", points=" ".join(spots))]
+        if len(points) > _MOST_DOTS and not joined:
+            parts = [tag("path", d="".join(f"M{spot}h0" for spot in spots))]
+        elif len(points) <= _MOST_DOTS and size == WIDE:
             for (index, value), (x, y) in zip(points, places, strict=True):
                 tip = tag("title", f"{labels[index]}: {name} {figure(value)}")
                 parts.append(tag("circle", tip, cx=x, cy=y, r=2.5))

@@ -11,7 +11,6 @@ from initaudit.lint.result import LayerSummary, Result
 from initaudit.report.wording import figure, printable
 
 MOST_ROWS = 30
-_GUESSED = ("assumed", "name")
 
 Group = list[LayerSummary]
 
@@ -55,8 +54,12 @@ def _name(group: Group) -> str:
     return f"{printable(_pattern(group[0].name))} ({len(group):,})"
 
 
+def _guessed(layer: LayerSummary) -> bool:
+    return layer.activation != "none" and layer.activation_source in ("assumed", "name")
+
+
 def _activation(layer: LayerSummary) -> str:
-    return layer.activation + "?" * (layer.activation_source in _GUESSED)
+    return layer.activation + "?" * _guessed(layer)
 
 
 def _rank(group: Group) -> str:
@@ -115,7 +118,7 @@ def rows(result: Result, fold: bool = True) -> list[list[str]]:
 def legend(result: Result, shown: int) -> str:
     """What a reader needs to know about a table of ``shown`` rows."""
     parts = []
-    if any(layer.activation_source in _GUESSED for layer in result.layers):
+    if any(map(_guessed, result.layers)):
         parts.append("? marks a guess, which --activation settles.")
     if shown < len(result.layers):
         parts.append(f"Rows are folded; --layers all lists all {len(result.layers):,} layers.")

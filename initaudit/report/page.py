@@ -13,7 +13,7 @@ from initaudit.report.outcome import Outcome, Run
 from initaudit.version import __version__
 
 _MOST_LINKS = 6
-_MOST_CLOSE_UPS = 12
+_CLOSE_UPS_PER_FINDING = 4
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
     '<meta http-equiv="Content-Security-Policy" '
@@ -76,7 +76,7 @@ class _Section:
         title = f"Signal and gradient by depth, {depth_plot.source(self._result)}"
         figures = [
             charts.line_chart(title, names, flow, marks=marks),
-            charts.line_chart("Each layer's std", names, scale, marks=marks),
+            charts.line_chart("Each layer's std", names, scale, marks=marks, joined=False),
         ]
         return tag("div", *figures, class_="charts")
 
@@ -89,8 +89,11 @@ class _Section:
             yield join(tag("h3", "During training"), tag("div", *figures, class_="charts"))
 
     def _close_ups(self) -> Iterator[Markup]:
-        cards = []
-        for name, detail in list(self._result.details.items())[:_MOST_CLOSE_UPS]:
+        cards, details = [], {}
+        for finding in self._result.findings:
+            known = [name for name in finding.tensors if name in self._result.details]
+            details |= {name: self._result.details[name] for name in known[:_CLOSE_UPS_PER_FINDING]}
+        for name, detail in details.items():
             ranks = ["largest"] + ["smallest"] * (len(detail.spectrum) - 1)
             spectrum = {"": detail.spectrum}
             figures = [

@@ -23,7 +23,7 @@ def audited(weights, state):
     tensors = {
         k: ArrayTensor(v, FLOAT32) if isinstance(v, np.ndarray) else v for k, v in weights.items()
     }
-    result = outcome([layer(name, state=state) for name in weights]).result
+    result = outcome([layer(name, state=state, role=name) for name in weights]).result
     return Model("model.pt", "torch", tensors), result
 
 
@@ -68,6 +68,23 @@ def test_each_kind_of_change(case):
 
 def test_long_training_is_no_redraw():
     assert compared({"w": OLD}, {"w": draw(1)}, now="trained")[0].tensors[0].kind == "updated"
+
+
+def test_weights_that_were_overwritten_and_then_trained_are_found():
+    old, tuned = {"a": OLD, "b": draw(2)}, {"a": OLD + draw(1) / 9, "b": draw(3)}
+    _, findings = compared(old, tuned, "trained", "trained")
+    assert [finding[:3] for finding in findings] == [
+        ("overwritten-weights", Severity.WARNING, ("b",))
+    ]
+
+
+@pytest.mark.parametrize("values", [OLD, OLD[:, :300]], ids=["wide", "square"])
+def test_an_export_that_renames_and_transposes_changes_nothing(values):
+    exported, result = audited({"onnx::MatMul_7": values.T}, "trained")
+    exported.format, exported.source_names = "onnx", {"onnx::MatMul_7": "fc.weight"}
+    earlier = audited({"model.fc.weight": values}, "trained")
+    comparison, _ = compare(*earlier, exported, result, lambda done, total: None)
+    assert comparison.tensors == [("onnx::MatMul_7", "unchanged", None)]
 
 
 def test_keys_are_matched_through_wrappers():
