@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from importlib import resources
 
 from initaudit.lint.findings import Finding
+from initaudit.lint.result import Detail
 from initaudit.report import charts, depth_plot, layer_table, wording
 from initaudit.report.markup import Markup, join, tag
 from initaudit.report.outcome import Outcome, Run
@@ -89,7 +90,7 @@ class _Section:
             yield join(tag("h3", "During training"), tag("div", *figures, class_="charts"))
 
     def _close_ups(self) -> Iterator[Markup]:
-        cards, details = [], {}
+        cards, details = [], dict[str, Detail]()
         for finding in self._result.findings:
             known = [name for name in finding.tensors if name in self._result.details]
             details |= {name: self._result.details[name] for name in known[:_CLOSE_UPS_PER_FINDING]}
