@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from initaudit.lint.result import Result
+from initaudit.lint.result import LayerSummary, Result
 from initaudit.report.wording import printable
 
 _MOST_COLUMNS = 64
@@ -28,13 +28,18 @@ def _columns(values: Sequence[float | None], width: int) -> list[float | None]:
     return found
 
 
+def flow(layer: LayerSummary) -> tuple[float | None, float | None]:
+    """The signal and the gradient. An adapter is off the main path, and starts silent by design."""
+    return (None, None) if layer.role == "adapter" else (layer.signal, layer.gradient)
+
+
 def source(result: Result) -> str:
     return "measured" if result.device else "predicted"
 
 
 def draw(result: Result) -> list[str]:
     """The picture's lines; none if too little is known to show a trend."""
-    layers = [one for one in result.layers if (one.signal, one.gradient) != (None, None)]
+    layers = [one for one in result.layers if flow(one) != (None, None)]
     if len(layers) < _FEWEST_LAYERS:
         return []
     width = min(_MOST_COLUMNS, len(layers) * min(8, max(1, _MOST_COLUMNS // len(layers))))

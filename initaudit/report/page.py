@@ -67,8 +67,8 @@ class _Section:
             if name in self._rows and level >= self._result.fail_on
         ]
         flow = {
-            "signal": [layer.signal for layer in layers],
-            "gradient": [layer.gradient for layer in layers],
+            "signal": [depth_plot.flow(layer)[0] for layer in layers],
+            "gradient": [depth_plot.flow(layer)[1] for layer in layers],
         }
         scale: dict[str, list[float | None]] = {
             "found": [layer.std for layer in layers],
