@@ -72,7 +72,7 @@ class Batch(NamedTuple):
         )
 
     def __str__(self) -> str:
-        named = [(None, x) for x in find_tensors(self.args)]
+        named = [("", x) for x in find_tensors(self.args)]
         named += [(name, x) for name, value in self.kwargs.items() for x in find_tensors(value)]
         return ", ".join(str(InputSpec(tuple(x.shape), type_name(x), name)) for name, x in named)
 

@@ -33,10 +33,10 @@ from initaudit.probe.live import Device, run
 from initaudit.probe.running import Subject
 from initaudit.probe.tensors import materialize
 
+OPERATORS = "add sub mul floordiv truediv mod neg pos eq ne lt le gt ge and_ or_"
 #: The arithmetic that a program may do on sizes.
 SIZE_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    f"_operator.{name}": getattr(operator, name)
-    for name in ["add", "sub", "mul", "floordiv", "truediv", "mod", "neg", "pos", "eq", "ne", "lt", "le", "gt", "ge", "and_", "or_"]
+    f"_operator.{name}": getattr(operator, name) for name in OPERATORS.split()
 } | {
     "_operator.pow": math.pow,
     "math.trunc": math.trunc,

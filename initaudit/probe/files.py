@@ -21,10 +21,10 @@ def probe_file(model: Model, example_inputs: Any = None, device: Any = None) -> 
             "builds the model with --model MODULE:CALLABLE"
         )
     require("torch", f"probing {model.path}")
-    if model.format == "pt2":
-        from initaudit.probe.exported import probe_exported
-
-        return probe_exported(model, example_inputs, device)
+    from initaudit.probe.exported import probe_exported
+    from initaudit.probe.sandbox import fixed_seed
     from initaudit.probe.scripted import probe_scripted
 
-    return probe_scripted(model, example_inputs, device)
+    with fixed_seed():
+        run = probe_exported if model.format == "pt2" else probe_scripted
+        return run(model, example_inputs, device)

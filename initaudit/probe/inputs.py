@@ -32,6 +32,7 @@ class InputSpec(NamedTuple):
         """Standard normal float32 values, or integers that suit the input's name."""
         random = np.random.default_rng(seed)
         name = self.name or ""
+        values: Array
         if name.endswith("padding_mask") or "token_type" in name:
             values = np.zeros(self.shape, np.float32)
         elif "mask" in name:

@@ -13,9 +13,10 @@ from initaudit.model.network import Model, Module
 from initaudit.model.tensor import Tensor
 from initaudit.probe import passes
 from initaudit.probe.batch import Batch, find_tensors, guess_inputs, prepare
+from initaudit.probe.distributed.pieces import Piece
 from initaudit.probe.modules import config_of, module_tree
 from initaudit.probe.running import Subject, trace
-from initaudit.probe.tensors import LiveTensor, view, why_unreadable
+from initaudit.probe.tensors import is_sharded, view, why_unreadable
 
 Device = str | torch.device | None
 
@@ -33,7 +34,8 @@ def _add_tensors(model: Model, state: Mapping[str, Any], *, knows_training: bool
             model.unread[key] = reason
         else:
             known = knows_training or is_parameter
-            model.tensors[key] = view(item, item.requires_grad if known else None)
+            wrap = Piece.of if is_sharded(item) else view
+            model.tensors[key] = wrap(item, item.requires_grad if known else None)
 
 
 def read_state_dict(state: Mapping[str, Any]) -> Model:
@@ -76,6 +78,19 @@ def _run_on_guess(model: Model, subject: Subject, *, probe: bool, device: Device
     )
 
 
+def _trace_unsharded(model: Model, subject: Subject, example_inputs: Any, probe: bool) -> None:
+    """Trace on dummy weights of the full shapes, which code written for one shard may not take."""
+    if probe:
+        raise UsageError(f"{subject.name} is sharded, so no rank can run it for the probe")
+    if example_inputs is None:
+        _run_on_guess(model, subject, probe=False, device=None)
+        return
+    try:
+        run(model, subject, prepare(subject.module, example_inputs), probe=False, device=None)
+    except ModelCodeError as error:
+        model.notes.append(f"Unsharded, {error}; the module tree stands in for the graph.")
+
+
 def read_module(
     module: nn.Module,
     example_inputs: Any = None,
@@ -98,6 +113,8 @@ def read_module(
         if probe:
             raise UsageError(f"{model.path} has lazy or meta parameters, so it cannot be probed")
         model.notes.append("Some parameters have no values yet, so the model was not traced.")
+    elif any(map(is_sharded, weights.values())):
+        _trace_unsharded(model, subject, example_inputs, probe)
     elif example_inputs is None:
         _run_on_guess(model, subject, probe=probe, device=device)
     else:
@@ -109,7 +126,5 @@ def overwrite(model: Model, replacements: Mapping[str, Tensor]) -> None:
     """Write new values into a live model's tensors, in place. Tied ones are written once."""
     targets = {model.tensors[key].identity: key for key in replacements}
     for key in targets.values():
-        target = model.tensors[key]
-        if not isinstance(target, LiveTensor):
-            raise TypeError(f"{key} is not the tensor of a live model")
+        target: Any = model.tensors[key]  # a LiveTensor, or one that is spread over ranks
         target.overwrite(replacements[key])

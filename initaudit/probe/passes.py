@@ -44,28 +44,31 @@ def choose_device(wanted: str | torch.device | None, subject: Subject) -> torch.
     return probed.device
 
 
-def _loss(graph: Graph, outputs: list[torch.Tensor]) -> tuple[Any, torch.Tensor | None]:
-    """What to differentiate, and the cross-entropy within it if the first output is logits.
+def _cross_entropy(logits: torch.Tensor, random: torch.Generator) -> torch.Tensor:
+    rows = logits.flatten(0, -2)
+    labels = torch.randint(rows.shape[1], rows.shape[:1], generator=random, device="cpu")
+    wide = rows if rows.itemsize > 2 else rows.float()
+    return torch.nn.functional.cross_entropy(wide, labels.to(rows.device))
 
-    Other outputs are projected on noise, which sends them a gradient as large as logits get.
-    """
+
+def _projection(output: torch.Tensor, random: torch.Generator) -> torch.Tensor:
+    """On noise, scaled to send back a gradient about as large as logits get."""
+    noise = torch.randn(output.shape, generator=random, device="cpu").to(output.device)
+    return (output * noise).sum() * (math.sqrt(output.shape[-1]) / output.numel())
+
+
+def _loss(graph: Graph, outputs: list[torch.Tensor]) -> tuple[Any, torch.Tensor | None]:
+    """What to differentiate, and the cross-entropy within it if the first output is logits."""
     random = torch.Generator().manual_seed(0)
-    terms, entropy = [], None
-    for position, output in enumerate(outputs):
-        if not (output.is_floating_point() and output.numel()):
-            continue
-        if not output.ndim:  # the model computes a loss of its own
-            return output, None
-        rows = output.reshape(-1, output.shape[-1])
-        if position == 0 and reads_as_logits(graph, graph.outputs[0]):
-            labels = torch.randint(rows.shape[1], rows.shape[:1], generator=random, device="cpu")
-            wide = rows if rows.itemsize > 2 else rows.float()
-            entropy = torch.nn.functional.cross_entropy(wide, labels.to(rows.device))
-            terms.append(entropy)
-        else:
-            noise = torch.randn(rows.shape, generator=random, device="cpu").to(rows.device)
-            terms.append((rows * noise).sum() / (len(rows) * math.sqrt(rows.shape[1])))
-    return sum(terms), entropy
+    pairs = zip(outputs, graph.outputs, strict=True)
+    floats = [(x, node) for x, node in pairs if x.is_floating_point() and x.numel()]
+    if floats and not floats[0][0].ndim:  # the model computes a loss of its own
+        return floats[0][0], None
+    heads = [x for x, node in floats if reads_as_logits(graph, node)]
+    if heads and heads[0] is outputs[0]:  # beside logits, hidden states are for information
+        entropies = [_cross_entropy(logits, random) for logits in heads]
+        return sum(entropies), entropies[0]
+    return sum(_projection(x, random) if x.ndim else x for x, _ in floats), None
 
 
 def _places(graph: Graph) -> list[tuple[Any, ...]]:

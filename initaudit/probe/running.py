@@ -93,7 +93,8 @@ def traced_run(
             module.train()
             returned = module(*inputs.args, **inputs.kwargs)
         tensors = find_tensors(returned)
-        yield tracer, [x for x in tensors if x.is_floating_point()] or tensors
+        with torch._C._DisableAutocast():  # the caller's, which would round the measures
+            yield tracer, [x for x in tensors if x.is_floating_point()] or tensors
 
 
 def trace(subject: Subject, batch: Batch) -> Graph:

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from initaudit.model.tensor import Tensor
-from initaudit.probe.tensors import materialize, why_unreadable
+from initaudit.probe.tensors import is_sharded, materialize, why_unreadable
 
 PARALLEL_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
@@ -51,6 +51,15 @@ def kept_random_state(devices: set[torch.device]) -> Iterator[None]:
             torch.get_device_module(device).set_rng_state(state, device)
 
 
+@contextmanager
+def fixed_seed() -> Iterator[None]:
+    """The same draws on the CPU in every run, so that a verdict can be reproduced."""
+    with kept_random_state(set()):
+        for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
+            seed(0)
+        yield
+
+
 def _refill(container: Any, saved: Any) -> None:
     container.clear()
     (container.extend if isinstance(container, (list, deque)) else container.update)(saved)
@@ -61,6 +70,25 @@ def _storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
     return (
         tensor.untyped_storage() if plain and type(tensor) in (torch.Tensor, nn.Parameter) else None
     )
+
+
+def _dummy_for(sharded: torch.Tensor) -> nn.Parameter:
+    """Varied values of the full shape, in the memory of one row and one column."""
+    line = torch.randn(sum(sharded.shape) + 1, generator=torch.Generator(), device="cpu") / 50
+    line = line.to(sharded.device, sharded.dtype)
+    return nn.Parameter(line.as_strided(sharded.shape, [1] * sharded.ndim), requires_grad=False)
+
+
+def _run_alone(module: nn.Module) -> None:
+    """Bypass whatever would talk to other devices or ranks."""
+    if isinstance(module, PARALLEL_WRAPPERS):
+        vars(module)["forward"] = module.module
+    elif isinstance(module, nn.SyncBatchNorm):
+        vars(module)["forward"] = partial(nn.BatchNorm1d.forward, module)
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key, hook in list(hooks.items()):
+            if (getattr(hook, "func", hook).__module__ or "").startswith("torch.distributed"):
+                del hooks[key]
 
 
 class Sandbox(ExitStack):
@@ -95,14 +123,12 @@ class Sandbox(ExitStack):
         for module in list(self._root.modules()):
             self._remember(module)
             self._swap_tensors(module)
-            if isinstance(module, PARALLEL_WRAPPERS):
-                vars(module)["forward"] = module.module
-            elif isinstance(module, nn.SyncBatchNorm):  # this process runs the batch alone
-                vars(module)["forward"] = partial(nn.BatchNorm1d.forward, module)
+            _run_alone(module)
 
     def _remember(self, module: nn.Module) -> None:
         if isinstance(module, torch.jit.ScriptModule):  # its state is held in C++
             self.callback(setattr, module, "training", module.training)
+            tensors: Any
             for tensors in (module._parameters, module._buffers):
                 for name, tensor in tensors.items():
                     self.callback(tensors.__setitem__, name, tensor)
@@ -129,6 +155,8 @@ class Sandbox(ExitStack):
     def _stand_in(self, tensor: torch.Tensor, trains: bool) -> torch.Tensor:
         if id(tensor) in self._replacements:
             values = materialize(self._replacements[id(tensor)]).to(tensor.device)
+        elif is_sharded(tensor):
+            return _dummy_for(tensor)
         elif trains and why_unreadable(tensor):
             return tensor
         else:

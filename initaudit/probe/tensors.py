@@ -100,8 +100,17 @@ def view(tensor: torch.Tensor, trainable: bool | None = None) -> LiveTensor:
     return (LiveTensor if tensor.is_cpu else DeviceTensor)(tensor, trainable)
 
 
+def is_sharded(tensor: Any) -> bool:
+    """Whether it is a ``DTensor``, whose module is slow to import."""
+    return isinstance(tensor, torch.Tensor) and hasattr(tensor, "device_mesh")
+
+
 def why_unreadable(tensor: torch.Tensor) -> str | None:
     """Why a weight cannot be judged, or None if it can."""
+    if is_sharded(tensor):
+        sharded: Any = tensor
+        unreduced = any(placement.is_partial() for placement in sharded.placements)
+        return "a sum over ranks" if unreduced else why_unreadable(sharded._local_tensor)
     if torch.nn.parameter.is_lazy(tensor):
         return "lazy: it has no values until the model first runs"
     if tensor.is_meta:

@@ -18,6 +18,7 @@ from initaudit.formats.aten.builder import Builder, Value, summarize
 from initaudit.formats.aten.translate import canonical, translate
 from initaudit.model.graph import Graph
 from initaudit.probe.measuring import SAMPLE, thinning
+from initaudit.probe.recurrent import is_stack, layer_by_layer
 from initaudit.probe.sandbox import Sandbox
 from initaudit.probe.tensors import to_numpy
 
@@ -151,7 +152,7 @@ class Tracer(TorchFunctionMode):
                 module.register_forward_hook(self._leave, always_call=True)
         with ExitStack() as stack:
             if self.scripted:
-                stack.enter_context(torch.jit.optimized_execution(False))
+                stack.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
                 stack.enter_context(_ScriptedOps(self))
             stack.enter_context(self)
             yield
@@ -166,6 +167,9 @@ class Tracer(TorchFunctionMode):
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         opened = _opened(func) if type(func) is types.FunctionType else None
+        if not (self._busy or kwargs) and is_stack(func, args):
+            with self:
+                return layer_by_layer(func, args)
         if self._busy or opened is None or func in self._opening:
             return self.intercept(func, args, kwargs)
         self._opening.append(func)
@@ -220,9 +224,16 @@ class Tracer(TorchFunctionMode):
                 continue
             self._values[id(output)] = (weakref.ref(output), value)
             if output._base is not None:
-                value.view_of(self.value(output._base))
-        self.recorded(call, outputs, first_node)
+                self._link(value, output._base, call)
+        with torch._C._DisableAutocast():
+            self.recorded(call, outputs, first_node)
         return result
+
+    def _link(self, view: Value, base: torch.Tensor, call: Invocation) -> None:
+        if any(base is tensor or base is tensor._base for tensor in call.tensors()):
+            view.view_of(self.value(base))
+        else:  # the op made the base too, so nothing else has seen it
+            self._values[id(base)] = (weakref.ref(base), view)
 
     def _keep_constant(self, targets: list[torch.Tensor], call: Invocation) -> None:
         """Give a constant its node before an op mixes anything else into it."""

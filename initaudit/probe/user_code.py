@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import random
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -50,20 +49,16 @@ def _import(name: str) -> ModuleType:
 
 
 def _construct(code: str) -> nn.Module:
-    """The same weights on every run, so that a verdict can be reproduced."""
-    import numpy as np
     import torch
 
     from initaudit.probe.running import blame
-    from initaudit.probe.sandbox import kept_random_state
+    from initaudit.probe.sandbox import fixed_seed
 
     name, _, attribute = (part.strip() for part in code.rpartition(":"))
     if not (name and attribute):
         raise UsageError(f"--model {code!r} is not MODULE:CALLABLE, as in models.net:build")
     try:
-        with _importable(Path.cwd()), kept_random_state(set()):
-            for seed in (random.seed, np.random.seed, torch.manual_seed):
-                seed(0)
+        with _importable(Path.cwd()), fixed_seed():
             found: Any = _import(name)
             try:
                 found = reduce(getattr, attribute.removesuffix("()").split("."), found)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from initaudit.formats.aten.arithmetic import DROPOUTS
-from initaudit.formats.aten.layers import ATTENTIONS, RECURRENT_STACKS
+from initaudit.formats.aten.layers import ATTENTIONS
 from initaudit.model.functions import ACTIVATIONS
 from initaudit.model.graph import Node, Op
 from initaudit.probe.batch import Batch
@@ -33,8 +33,6 @@ def _argument(call: Invocation, position: int, name: str) -> Any:
 def _dropout_argument(call: Invocation) -> tuple[int, str] | None:
     if call.name in ATTENTIONS:
         return ATTENTIONS[call.name], "dropout_p"
-    if call.name in RECURRENT_STACKS.split():
-        return 5 + isinstance(call.args[3], (list, tuple)), "dropout"  # later if packed
     return (1, "p") if call.name in DROPOUTS.split() else None
 
 
@@ -64,7 +62,7 @@ def _attention_logits(call: Invocation, attrs: dict[str, Any]) -> torch.Tensor:
     query, key = query[some][..., rows, :].float(), key[some].float()
     if query.ndim > 2 and query.shape[-3] > key.shape[-3]:  # grouped queries
         key = key.repeat_interleave(query.shape[-3] // key.shape[-3], -3)
-    logits = query @ key.mT * attrs.get("scale", query.shape[-1] ** -0.5)
+    logits: torch.Tensor = query @ key.mT * attrs.get("scale", query.shape[-1] ** -0.5)
     mask = call.kwargs.get("attn_mask", call.args[3] if len(call.args) > 3 else None)
     if attrs["causal"]:
         mask = torch.ones(length, tokens, dtype=torch.bool, device=logits.device).tril()
@@ -133,7 +131,7 @@ class Watcher(Tracer):
     def _note_weights(self, tensors: list[torch.Tensor]) -> None:
         tracked = [tensor for tensor in tensors if tensor.requires_grad]
         weights = [tensor for tensor in tracked if tensor.is_leaf]
-        if weights and not torch.is_grad_enabled():  # checkpointing, or a custom function
+        if tracked and not torch.is_grad_enabled():  # checkpointing, or a custom function
             self._hides_gradients = True
         elif len(weights) == len(tracked):
             self._first_weights.update((id(tensor), tensor) for tensor in weights)
@@ -184,16 +182,11 @@ class Watcher(Tracer):
         for node, tensor in self._unhooked:
             base = tensor._base
             # Writing to a view rewrites its history, but its base's hook still fires.
-            whole = base is not None and not base.is_leaf and base.numel() == tensor.numel()
-            target = base if whole and self._is_only_view(tensor) else tensor
-            if target is not None and target.requires_grad:
+            own = base is not None and self.value(base) is self.value(tensor)
+            target = base if base is not None and own and base.numel() == tensor.numel() else tensor
+            if target.requires_grad:
                 target.register_hook(partial(self._gradient, node))  # type: ignore[no-untyped-call]
         self._unhooked.clear()
-
-    def _is_only_view(self, tensor: torch.Tensor) -> bool:
-        """Whether the base arose inside the op, so that nothing else reads it."""
-        base = self.value(tensor).base
-        return base is not None and base.node is None
 
     def _gradient(self, node: int, gradient: torch.Tensor | None) -> None:
         if gradient is not None and is_dense(gradient):

@@ -21,13 +21,10 @@ from initaudit.model.dtypes import DTYPES
 
 Json = dict[str, Any]
 
-SCALAR_TYPES = dict(
-    zip(
-        (*range(1, 14), *range(28, 36)),
-        ["uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64", "complex32", "complex64", "complex128", "bool", "bfloat16", "uint16", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu", "uint32", "uint64"],
-        strict=True,
-    )
-)
+_TYPE_NAMES = """uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64 complex128
+    bool bfloat16 uint16 float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz float8_e8m0fnu
+    uint32 uint64"""
+SCALAR_TYPES = dict(zip((*range(1, 14), *range(28, 36)), _TYPE_NAMES.split(), strict=True))
 #: Stands in for a size that depends on the data.
 UNKNOWN_SIZE = 2
 #: An export in eval mode fixes these arguments at False; the audit is about training.

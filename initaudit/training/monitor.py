@@ -1,0 +1,147 @@
+"""The monitor: an audit at step zero, then a reading every so many steps."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from initaudit.analysis.scan import scan
+from initaudit.api import Report, audit
+from initaudit.errors import InitauditError, UsageError
+from initaudit.lint.findings import Finding, Severity
+from initaudit.probe.distributed.ranks import Ranks, holders
+from initaudit.probe.live import read_state_dict
+from initaudit.training.collapse import Alert, new_alerts
+from initaudit.training.readings import Reading, charts
+from initaudit.training.watch import Watch
+from initaudit.training.weights import suppressed_channels, weight_ranks
+
+DEFAULT_INTERVAL = 200
+#: Inputs and gradients are watched at this many layers, spread evenly over the depth.
+WATCHED_LAYERS = 8
+
+
+class TrainingWarning(UserWarning):
+    """The audit at step zero failed, or the run is collapsing."""
+
+
+class TrainingStoppedError(InitauditError):
+    """The same, where the monitor was asked to stop the run."""
+
+
+def _weighted(model: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The layers that multiply by a matrix, and the norms, by their weight's key."""
+    layers, norms = {}, {}
+    for path, module in model.named_modules():
+        weight = dict(module.named_parameters(recurse=False)).get("weight")
+        if weight is None or isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
+            continue
+        key = f"{path}.weight".lstrip(".")
+        if "Norm" in type(module).__name__:
+            norms[key] = module
+        elif weight.ndim > 1:
+            layers[key] = module
+    return layers, norms
+
+
+class Monitor:
+    """Audits a model, and follows it as it trains. Call ``step`` after each optimizer step.
+
+    A reading is taken at the first step and at each multiple of ``every``. A failed audit or a
+    collapse gives a ``TrainingWarning``, or with ``stop`` raises ``TrainingStoppedError``.
+    ``start`` is the number of steps that a resumed run has behind it. The other keywords go to
+    ``audit``. For a distributed model, every rank must make the same calls.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        example_inputs: Any = None,
+        *,
+        every: int = DEFAULT_INTERVAL,
+        stop: bool = False,
+        start: int = 0,
+        **options: Any,
+    ) -> None:
+        if not isinstance(every, int) or every < 1:
+            raise UsageError(f"every must be a positive number of steps, not {every!r}")
+        self._model, self._every, self._stop = model, every, stop
+        self._watch: Watch | None = None
+        self.steps = start
+        self.readings: list[Reading] = []
+        self.alerts: list[Alert] = []
+        self.audit = audit(model, example_inputs, **options)
+        self._layers, self._norms = _weighted(model)
+        if not self.audit.ok:
+            self._complain(f"The audit before training failed.\n{self.audit}")
+        self.before_step()
+
+    def _complain(self, message: str) -> None:
+        if self._stop:
+            raise TrainingStoppedError(message)
+        warnings.warn(message, TrainingWarning, stacklevel=4)
+
+    def step(self) -> Reading | None:
+        """Count one step. Returns its reading, if one was due."""
+        reading = self.after_step()
+        self.before_step()
+        return reading
+
+    def before_step(self) -> None:
+        """The second half of ``step``, for loops that run the model between steps."""
+        if self._watch is None and (not self.readings or (self.steps + 1) % self._every == 0):
+            names = list(self._layers)
+            places = np.linspace(0, len(names) - 1, min(len(names), WATCHED_LAYERS)).round()
+            self._watch = Watch({names[int(i)]: self._layers[names[int(i)]] for i in places})
+
+    def after_step(self) -> Reading | None:
+        """The first half of ``step``."""
+        self.steps += 1
+        watch = self._watch
+        self.close()
+        if watch is None:
+            return None
+        members = holders(self._model)
+        weights = {
+            key: parameter
+            for key, parameter in self._model.named_parameters(remove_duplicate=False)
+            if key in self._norms
+            or key in self._layers
+            or ("weight_" in key and parameter.ndim == 2)
+        }
+        read = partial(self._read, watch, weights)
+        self.readings.append(Ranks(members, weights, None).run(read) if members else read(None))
+        alerts = new_alerts(self.readings, self.alerts)
+        self.alerts += alerts
+        if alerts:
+            self._complain(" ".join(alert.message for alert in alerts))
+        return self.readings[-1]
+
+    def _read(self, watch: Watch, weights: dict[str, Any], ranks: Ranks | None) -> Reading:
+        tensors = (ranks.read(False, None, {}) if ranks else read_state_dict(weights)).tensors
+        gains = {key: tensors.pop(key) for key in self._norms if key in tensors}
+        shares, exact = weight_ranks(tensors, ranks.scan if ranks else scan)
+        outputs = next((len(layer.weight) for layer in reversed(self._layers.values())), 1)
+        measures = watch.measures(outputs)
+        return Reading(self.steps, shares, exact, suppressed_channels(gains), **measures)
+
+    def close(self) -> None:
+        """Remove the hooks, which are only there during a step that gets a reading."""
+        if self._watch:
+            self._watch.close()
+        self._watch = None
+
+    def report(self) -> Report:
+        """The audit at step zero, with the alerts among its findings and the history as charts."""
+        outcome = self.audit.outcome
+        found = [
+            Finding("training-collapse", Severity.ERROR, alert.layers, alert.message)
+            for alert in self.alerts
+        ]
+        result = replace(outcome.result, findings=found + outcome.result.findings)
+        return Report(outcome._replace(result=result, history=charts(self.readings)))

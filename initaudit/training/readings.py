@@ -1,0 +1,66 @@
+"""What the monitor measures at one step, and how a run's readings are charted."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from initaudit.report.outcome import Curves
+
+
+class Reading(NamedTuple):
+    """One step's measures, each by layer in the order of depth. Ranks are shares of the most."""
+
+    step: int
+    #: Exact for the matrices in ``exact``, else a lower bound. NaN if the weight is not finite.
+    weight_rank: dict[str, float]
+    exact: frozenset[str]
+    suppressed_channels: dict[str, float]
+    #: These three describe a layer's input.
+    representation_rank: dict[str, float]
+    dead_units: dict[str, float]
+    signal: dict[str, float]
+    #: RMS of the weight's gradient.
+    gradient: dict[str, float]
+
+    def scalars(self) -> dict[str, float]:
+        """The worst layer's value of each measure, for a logger."""
+        found = {
+            f"initaudit/{name}": worst(getattr(self, name).values())
+            for name, (_, worst, _) in MEASURES.items()
+            if getattr(self, name)
+        }
+        gradients = list(self.gradient.values())
+        if gradients and gradients[-1]:
+            found["initaudit/gradient_first_to_last"] = gradients[0] / gradients[-1]
+        return found
+
+
+class Measure(NamedTuple):
+    title: str
+    worst: Callable[[Iterable[float]], float]
+    log: bool = False
+
+
+MEASURES = {
+    "weight_rank": Measure("Effective rank of weights, at least (share of the dimension)", min),
+    "representation_rank": Measure("Effective rank of layer inputs (share of the most)", min),
+    "signal": Measure("Varying part of layer inputs (share of their RMS)", min, log=True),
+    "dead_units": Measure("Dead units in layer inputs (share)", max),
+    "suppressed_channels": Measure("Suppressed norm channels (share)", max),
+    "gradient": Measure("Weight gradients (RMS)", min, log=True),
+}
+#: A chart shows this many layers, the worst at the last reading.
+CURVES = 8
+
+
+def charts(readings: Sequence[Reading]) -> list[Curves]:
+    found = []
+    for name, (title, worst, log) in MEASURES.items():
+        rows: list[dict[str, float]] = [getattr(reading, name) for reading in readings]
+        latest = {layer: value for row in rows for layer, value in row.items()}
+        shown = sorted(latest, key=latest.__getitem__, reverse=worst is max)[:CURVES]
+        series = {layer: [row.get(layer) for row in rows] for layer in latest if layer in shown}
+        if series:
+            found.append(Curves(title, [reading.step for reading in readings], series, log))
+    return found

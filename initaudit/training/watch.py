@@ -1,0 +1,113 @@
+"""Hooks that look at one training step. They only read, and are gone after it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from initaudit.probe.measuring import RANK_ROWS, Meter, thinning
+from initaudit.probe.tensors import is_sharded, to_numpy
+from initaudit.probe.tracer import is_dense
+
+#: A unit is dead if its range over the batch is at most this share of the mean range.
+DEAD_RANGE = 1e-3
+#: With fewer rows, a sound unit is too often flat by chance.
+FEWEST_ROWS = 8
+
+
+def _local(tensor: Any) -> torch.Tensor:
+    local: torch.Tensor = tensor._local_tensor if is_sharded(tensor) else tensor
+    return local.detach()
+
+
+class _InputHook:
+    """A copy or pickle of the model, made during the step, gets a hook that does nothing."""
+
+    def __init__(self, watch: Watch | None = None, name: str = "") -> None:
+        self._watch = watch
+        self._name = name
+
+    def __call__(self, layer: nn.Module, args: tuple[Any, ...]) -> None:
+        if not torch.compiler.is_compiling() and self._watch and layer.training and args:
+            self._watch.see_input(self._name, layer, args[0])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _InputHook, ()
+
+
+class Watch:
+    """Measures the inputs and weight gradients of some layers, given in the order of depth."""
+
+    def __init__(self, layers: Mapping[str, Any]) -> None:
+        self._names = list(layers)
+        self._inputs: dict[str, tuple[Meter, torch.Tensor]] = {}
+        self._gradients: dict[str, Meter] = {}
+        self._handles = [
+            layer.register_forward_pre_hook(_InputHook(self, name))
+            for name, layer in list(layers.items())[1:]  # the first may read the data itself
+            if not isinstance(layer, torch.jit.ScriptModule)
+        ]
+        self._handles += [
+            layer.weight.register_post_accumulate_grad_hook(partial(self._see_gradient, name))
+            for name, layer in layers.items()
+            if layer.weight.requires_grad
+        ]
+
+    def see_input(self, name: str, layer: nn.Module, given: Any) -> None:
+        if name in self._inputs or not (isinstance(given, torch.Tensor) and given.ndim > 1):
+            return
+        x = _local(given)
+        if not (x.is_floating_point() and is_dense(x)):
+            return
+        x = x.movedim(1, -1) if isinstance(layer, nn.modules.conv._ConvNd) else x
+        rows = x.reshape(-1, x.shape[-1])
+        if len(rows) < FEWEST_ROWS:
+            return
+        with torch._C._DisableAutocast():
+            ranges = rows.amax(0).float() - rows.amin(0).float()
+            sample = rows[thinning(len(rows), RANK_ROWS)].clone()
+            meter = Meter(torch, on_device=not x.is_cpu)
+            meter.values(0, sample)
+            meter.signal(0, sample, len(sample))
+            meter.representation(0, sample, channels_first=False)
+            self._inputs[name] = meter, (ranges <= DEAD_RANGE * ranges.mean()).float().mean()
+
+    def _see_gradient(self, name: str, weight: torch.Tensor) -> None:
+        if weight.grad is not None and is_dense(gradient := _local(weight.grad)):
+            self._gradients[name] = Meter(torch, on_device=not gradient.is_cpu)
+            with torch._C._DisableAutocast():
+                self._gradients[name].values(0, gradient)
+
+    def close(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    def measures(self, outputs: int) -> dict[str, dict[str, float]]:
+        """The fields of a ``Reading``, for a model with so many outputs.
+
+        A sound classifier narrows its representations to about one direction per class, so their
+        rank is held against the outputs where those are fewer than the units.
+        """
+        rank, dead, signal, gradient = {}, {}, {}, {}
+        for name in self._names:
+            if name in self._gradients:
+                gradient[name] = self._gradients[name].finish(to_numpy)[0].rms
+            if name not in self._inputs:
+                continue
+            meter, dead_share = self._inputs[name]
+            found, dead[name] = meter.finish(to_numpy)[0], dead_share.item()
+            finite = math.isfinite(found.rms)
+            signal[name] = (found.signal or 0.0) / (found.rms or 1.0) if finite else math.nan
+            if found.rank is not None and found.rank_limit:
+                rank[name] = min(found.rank / min(found.rank_limit, outputs), 1.0)
+        return {
+            "representation_rank": rank,
+            "dead_units": dead,
+            "signal": signal,
+            "gradient": gradient,
+        }
