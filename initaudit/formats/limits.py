@@ -25,16 +25,19 @@ class Limit(NamedTuple):
 
 #: A safetensors header (that library's own limit), a JSON file or a zip's directory.
 HEADER_BYTES = Limit(100_000_000, "bytes in a header")
-#: A tensor takes about 150 bytes and 25 steps of a pickle.
 PICKLE_BYTES = Limit(256 * MIB, "bytes in a pickle")
-PICKLE_STEPS = Limit(10_000_000, "steps in a pickle")
-CODE_BYTES = Limit(32 * MIB, "bytes of TorchScript code")
+#: A tensor takes about 30.
+PICKLE_STEPS = Limit(5_000_000, "steps in a pickle")
+#: Classes and storages, each of which takes as long as ten other steps.
+PICKLE_REFERENCES = Limit(300_000, "references in a pickle")
+CODE_BYTES = Limit(16 * MIB, "bytes of TorchScript code")
 NESTING = Limit(100, "levels of nesting")
 #: Values in a JSON file; attributes of all modules; entries of a checkpoint's containers.
 ENTRIES = Limit(5_000_000, "entries")
-MODULES = Limit(500_000, "modules")
+CONTAINERS = Limit(250_000, "dicts, lists and objects")
+MODULES = Limit(250_000, "modules")
 NAME_BYTES = Limit(256 * MIB, "characters in all names")
-TENSORS = Limit(500_000, "tensors")
+TENSORS = Limit(250_000, "tensors")
 #: NumPy allows 64, and the analysis adds a few.
 AXES = Limit(32, "axes in a tensor")
 #: Only a tensor that repeats its values (stride 0) can get near this.
@@ -63,4 +66,5 @@ class Budget:
 
     def spend(self, amount: int) -> None:
         self._spent += amount
-        self._limit.check(self._spent, self._path)
+        if self._spent > self._limit.most:
+            raise self._limit.error(self._path)

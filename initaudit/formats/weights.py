@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from initaudit.errors import NotAModelError, ReadError
@@ -21,7 +21,7 @@ DATA_KEYS = {"x", "y", "data", "input", "inputs", "output", "outputs", "labels",
 DATA_KEYS |= {"features", "images", "latents", "logits", "activations", "embeddings", "input_ids"}
 #: The last part of a weight's key. Other integer tensors are counters, indices and masks.
 INTEGER_WEIGHT = re.compile(r"(?!.*(mask|index|idx|shape))(.*(weight|kernel)|.*_blocks$|codes$)")
-PARAMETER_KEY = re.compile(r"\.|^(weight|bias|kernel)($|_)")
+PARAMETER_KEY = re.compile(r"(weight|bias|kernel)($|_)")
 SCALE_SUFFIXES = ("_scale", "_scale_inv")
 INTEGER, SHARD = "stored as integers", "one rank's shard"
 
@@ -50,19 +50,23 @@ class Group:
         self.named = True
         self.in_optimizer = False
 
-    def under(self, words: set[str]) -> bool:
-        return any(not words.isdisjoint(words_of(key)) for key in self.path)
+    @cached_property
+    def _words(self) -> set[str]:
+        return {word for key in self.path for word in words_of(key)}
 
-    @property
+    def under(self, words: set[str]) -> bool:
+        return not words.isdisjoint(self._words)
+
+    @cached_property
     def most_axes(self) -> int:
         weights = (leaf for key, leaf in self.leaves.items() if _is_weight(key, leaf))
         return max((_ndim(leaf) for leaf in weights), default=0)
 
-    @property
+    @cached_property
     def has_parameters(self) -> bool:
         """Whether its keys or its tensors' types show that they come from a module."""
         return bool(self.modules) or any(
-            leaf.trainable is not None or PARAMETER_KEY.search(key)
+            leaf.trainable is not None or "." in key or PARAMETER_KEY.match(key)
             for key, leaf in self.leaves.items()
         )
 
@@ -113,7 +117,7 @@ def assemble(path: str, kind: str, groups: list[Group]) -> Model:
     shared = _common_length(group.path for group in chosen)
     for group in chosen:
         prefix = "".join(f"{key}." for key in group.path[shared:])
-        names.spend(len(prefix) * (len(group.leaves) + len(group.modules)))
+        names.spend(sum(len(prefix) + len(key) for key in (*group.leaves, *group.modules)))
         _add_weights(model, prefix, group)
     if len(chosen) == 1 and chosen[0].path and len(_models(candidates)) > 1:
         model.notes.append(f"The weights under {'.'.join(chosen[0].path)!r} were audited.")
@@ -124,7 +128,7 @@ def assemble(path: str, kind: str, groups: list[Group]) -> Model:
             group.in_optimizer or group.under(COPY_WORDS) or group.has_parameters
         ):
             prefix = "".join(f"{key}." for key in group.path)
-            names.spend(len(prefix) * len(group.leaves))
+            names.spend(sum(len(prefix) + len(key) for key in group.leaves))
             for key, leaf in group.leaves.items():
                 if isinstance(leaf, Tensor) and leaf.shape:  # a lone number may well be infinite
                     model.extras[prefix + key] = leaf

@@ -167,6 +167,8 @@ def test_nesting_and_module_counts_are_limited(tmp_path, monkeypatch):
         ("PICKLE_BYTES", "deflated.pt"),
         ("PICKLE_BYTES", "state_dict_legacy.pth"),
         ("PICKLE_STEPS", "module.pt"),
+        ("PICKLE_REFERENCES", "module.pt"),
+        ("CONTAINERS", "timm_style.pth.tar"),
         ("CODE_BYTES", "torchscript_trace.pt"),
         ("ENTRIES", "sharded"),
         ("NAME_BYTES", "module.pt"),

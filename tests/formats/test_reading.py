@@ -31,7 +31,7 @@ from tests.formats.helpers import (
 )
 from tests.formats.ranks import save_tiled
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::torch.jit.TracerWarning")
 
 
 @pytest.mark.parametrize("form", [name for name in FORMS if not name.endswith(".onnx")])
@@ -243,15 +243,15 @@ def test_weights_that_cannot_be_judged_are_named(tmp_path):
 
 @pytest.mark.parametrize("how", ["state", "module", "script"])
 def test_layers_that_pack_their_quantized_weights(tmp_path, how):
-    net = torch.ao.quantization.quantize_dynamic(small_net())
+    net = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(4, 4), nn.GRU(4, 4)))
     if how == "script":
-        torch.jit.script(net).save(tmp_path / "model.pt")
+        torch.jit.trace(net, torch.ones(1, 1, 4)).save(tmp_path / "model.pt")
     else:
         torch.save(net.state_dict() if how == "state" else net, tmp_path / "model.pt")
     unread = formats.read(tmp_path / "model.pt").unread
     assert [(key[0], reason) for key, reason in unread.items()] == [
         ("0", "quantized"),
-        ("2", "quantized"),
+        ("1", "quantized"),
     ]
 
 

@@ -31,6 +31,8 @@ from initaudit.model.tensor import Tensor
 STEP_KEYS = {"step", "steps", "global_step", "global_steps", "iter", "iter_num", "iteration"}
 STEP_KEYS |= {"num_updates", "updates"}
 OPTIMIZER_WORDS = {"optimizer", "optimizers", "optimiser", "optim", "optims", "opt"}
+#: An optimizer counts steps for each parameter, and the first few tell as much as all.
+MOST_COUNTS = 256
 CONTAINERS = (dict, list, tuple, Instance)
 
 #: A container's key and the trail to its parent, so that a deep one costs no more than another.
@@ -48,6 +50,7 @@ class Checkpoint:
         self._entries = limits.Budget(limits.ENTRIES, file.path)
         self._tensors = limits.Budget(limits.TENSORS, file.path)
         self._seen = {id(saved)}
+        self._counts_read = 0
         self._queue: deque[tuple[Any, Trail, bool]] = deque()
         if type(saved) in CONTAINERS and not is_tensor(saved):
             self._queue.append((saved, None, False))
@@ -96,10 +99,11 @@ class Checkpoint:
             elif is_tensor(value):
                 self._tensors.spend(1)
                 group.leaves[key] = tensor_of(value, self._file)
-            elif key.endswith((PACKED, ".param")) and holds_quantized(value):
+            elif key.rpartition(".")[2] in PACKED and holds_quantized(value):
                 group.leaves[key] = Unread(QUANTIZED)
             elif value and id(value) not in self._seen:
                 self._seen.add(id(value))
+                limits.CONTAINERS.check(len(self._seen), self._file.path)
                 self._queue.append((value, (key, trail), in_optimizer))
         if trail is None or in_optimizer:
             self._note_steps(entries, ["step"] if trail else STEP_KEYS)
@@ -121,5 +125,8 @@ class Checkpoint:
 
     def _note_steps(self, entries: dict[Any, Any], keys: Iterable[str]) -> None:
         for key in keys:
-            if (count := count_of(entries.get(key), self._file)) is not None:
+            if self._counts_read >= MOST_COUNTS or key not in entries:
+                continue
+            self._counts_read += 1
+            if (count := count_of(entries[key], self._file)) is not None:
                 self.steps = max(count, self.steps or 0)

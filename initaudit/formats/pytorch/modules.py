@@ -14,8 +14,9 @@ from initaudit.formats.weights import Group, Leaf, Unread
 from initaudit.model.network import Module
 
 LONGEST_ATTRIBUTE = 256
-#: The attribute in which a quantized layer hides its weights.
-PACKED = "_packed_params"
+#: The attributes in which quantized layers hide their weights.
+PACKED = ("_packed_params", "param")
+OWN_FORM = "in a module that pickles itself in a form of its own"
 
 
 class Parts(NamedTuple):
@@ -93,10 +94,11 @@ def pickled_parts(instance: Instance, file: InputFile, entries: limits.Budget) -
         for name, value in tensors.items():
             if type(name) is str and name not in unsaved and is_tensor(value):
                 leaves[name] = tensor_of(value, file, trainable)
-    if holds_quantized(fields.get(PACKED) if fields else instance):
-        leaves[PACKED] = Unread(QUANTIZED)
-    elif not fields:
-        leaves["*"] = Unread("in a module that pickles itself in a form of its own")
+    for name in PACKED:
+        if name in fields and holds_quantized(fields[name]):
+            leaves[name] = Unread(QUANTIZED)
+    if not fields:
+        leaves["weight"] = Unread(QUANTIZED if holds_quantized(instance) else OWN_FORM)
     kind = "GraphModule" if "graph_module" in instance.maker.name else instance.maker.name
     return Parts(
         Module(kind.rpartition(".")[2], plain_attributes(fields)),

@@ -127,7 +127,9 @@ class Unpickler:
     def __init__(self, stream: BinaryIO, file: InputFile) -> None:
         self.stream = stream
         self.file = file
-        self._steps = self._bytes = 0
+        self._steps = 0
+        self._bytes = limits.Budget(limits.PICKLE_BYTES, file.path)
+        self._references = limits.Budget(limits.PICKLE_REFERENCES, file.path)
 
     def load(self, persistent_load: Callable[[Any], Any] = lambda _: None) -> Any:
         """The next pickle's object. Sets come as lists."""
@@ -137,8 +139,7 @@ class Unpickler:
             raise self.file.error("is truncated or corrupt: its pickle cannot be read") from None
 
     def _take(self, size: int) -> bytes:
-        self._bytes += size
-        limits.PICKLE_BYTES.check(self._bytes, self.file.path)
+        self._bytes.spend(size)
         data = self.stream.read(size)
         if len(data) < size:
             raise ValueError("truncated")
@@ -146,8 +147,7 @@ class Unpickler:
 
     def _line(self) -> str:
         line = self.stream.readline(LONGEST_KEY)
-        self._bytes += len(line)
-        limits.PICKLE_BYTES.check(self._bytes, self.file.path)
+        self._bytes.spend(len(line))
         return _text(line[:-1])
 
     def _run(self, persistent_load: Callable[[Any], Any]) -> Any:
@@ -196,6 +196,7 @@ class Unpickler:
             elif op == b"j":
                 stack.append(memo[number(read(4), "little")])
             elif op == b"Q":
+                self._references.spend(1)
                 stack[-1] = persistent_load(stack[-1])
             elif op in _EMPTY:
                 stack.append(_EMPTY[op]())
@@ -230,13 +231,14 @@ class Unpickler:
                 if type(stack[-1]) is Instance:
                     stack[-1].state = state
             case b"c":
+                self._references.spend(1)
                 stack.append(Global(self._line(), self._line()))
             case b"\x93":
                 stack[-2:] = [Global(stack[-2], stack[-1])]
             case b"\x92":
                 stack[-3:] = [Instance(stack[-3], stack[-2])]
             case b"I":  # how Python 2 wrote integers beyond 32 bits
-                stack.append(int(self._line()))
+                stack.append(int(self._line()[:24]))
             case b"0":
                 stack.pop()
             case b"2":

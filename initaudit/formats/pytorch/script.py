@@ -105,13 +105,14 @@ def read_script(archive: Archive) -> Group:
 def _classes(archive: Archive) -> dict[tuple[str, str], ScriptClass]:
     folder = f"{archive.root_of('data.pkl')}code/"
     size = limits.Budget(limits.CODE_BYTES, archive.span.file.path)
-    classes = {}
+    classes: dict[tuple[str, str], ScriptClass] = {}
     for name, member in archive.members.items():
         if name.startswith(folder) and name.endswith(".py"):
             size.spend(member.data.size)
             module = name[len(folder) : -len(".py")].replace("/", ".")
             code = member.data.read(0, member.data.size).decode(errors="replace")
             _, *pieces = CLASS.split(code)
+            limits.MODULES.check(len(classes) + len(pieces) // 2, member.data.file.path)
             for kind, body in zip(pieces[::2], pieces[1::2], strict=True):
                 classes[module, kind] = _parse_class(body, module.startswith("__torch__.torch.nn."))
     return classes
