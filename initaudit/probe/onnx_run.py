@@ -116,7 +116,7 @@ def _fresh_folded(model: Model) -> set[int]:
 def probe_onnx(model: Model, example_inputs: Any = None, device: Any = None) -> Model:
     """The model with measurements, from a run on the values in ``model.tensors``."""
     require("onnxruntime", f"probing {model.path}")
-    from initaudit.probe.onnx_session import Runnable, RunError, describe, rows
+    from initaudit.probe.onnx_session import RunError, Runnable, describe, rows
 
     assert model.graph is not None
     device, providers = _providers(device)

@@ -180,7 +180,7 @@ def _is_measurable(x: Any) -> bool:
 def _normalize_on_the_batch(
     proto: onnx.ModelProto, parsed: Parsed, folded: set[int]
 ) -> dict[str, str]:
-    """Make batch norms use the batch's statistics. Returns where a folded layer's own output went."""
+    """Make batch norms use the batch's statistics. Returns the folded layers' new output names."""
     opset, values = parsed.walk.shared.opset, parsed.walk.values
     graph, renamed, nodes = parsed.walk.shared.graph, {}, []
     for node in proto.graph.node:

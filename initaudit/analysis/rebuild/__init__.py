@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from initaudit.analysis.rebuild import names
-from initaudit.analysis.rebuild.flow import Flow
 from initaudit.analysis.rebuild.chain import Chain
+from initaudit.analysis.rebuild.flow import Flow
 from initaudit.analysis.rebuild.leaves import classify
 from initaudit.analysis.rebuild.structure import Structure
 from initaudit.analysis.rebuild.tree import build_tree

@@ -14,7 +14,7 @@ from initaudit.model.graph import Op
 from initaudit.model.hints import Hints
 from initaudit.model.network import Model
 
-#: The values in a 2x2 patch: a pool's usual window, and what is merged into or spread from channels.
+#: The values in a 2x2 patch: a pool's usual window, and what moves into or out of channels.
 PATCH = 4
 
 

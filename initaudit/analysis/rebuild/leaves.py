@@ -126,7 +126,7 @@ def _set_parameterless_job(unit: Unit) -> None:
     said = names.word(unit.kind) or unit.word
     if names.activation(unit.kind or unit.name):
         unit.job = Job.ACTIVATION
-    elif said in names.NORM and unit.kind or (not unit.kind and unit.attrs.get("version") == 2):
+    elif (said in names.NORM and unit.kind) or (not unit.kind and unit.attrs.get("version") == 2):
         unit.job = Job.NORM
     elif unit.tensors or any(
         said in words for words in (names.PASSIVE, names.DROPOUT, names.GLOBAL_POOL)
@@ -156,9 +156,11 @@ def _set_leaf(unit: Unit) -> bool:
     elif recurrent and hidden and len(recurrent.shape) == len(hidden.shape) == 2:
         unit.job, unit.width_in = Job.RECURRENT, recurrent.shape[1]
         unit.width_out = hidden.shape[1] * (1 + ("weight_ih_l0_reverse" in unit.tensors))
-    elif not unit.children:
-        _set_vector_job(unit)
-    elif unit.tensor(names.RUNNING_MEAN) or (unit.is_a(names.NORM) and vector_length(weight)):
+    elif (
+        not unit.children
+        or unit.tensor(names.RUNNING_MEAN)
+        or (unit.is_a(names.NORM) and vector_length(weight))
+    ):
         _set_vector_job(unit)
     else:
         return False

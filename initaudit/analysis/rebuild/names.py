@@ -109,9 +109,10 @@ GLOBAL_POOL = Words("*adaptive* global* gap avgpool")
 PIXEL_SHUFFLE = Words("*pixelshuffle shuffle")
 #: Parameterless, and no activation.
 PASSIVE = Words(
-    "identity *flatten* *permute* *pad* *upsampl* *softmax* *loss* criterion *rearrange* *reshape* "
-    "view *rotary* rope aa *blur* *shuffle* *sequential* module* *pool* *norm* *transpose* *metric* "
-    "*accuracy* shortcut downsample se attn attnlast ls layerscale* prelogits *embed* *quant*"
+    "identity *flatten* *permute* *pad* *upsampl* *softmax* *loss* criterion *rearrange* "
+    "*reshape* view *rotary* rope aa *blur* *shuffle* *sequential* module* *pool* *norm* "
+    "*transpose* *metric* *accuracy* shortcut downsample se attn attnlast ls layerscale* "
+    "prelogits *embed* *quant*"
 )
 ANY_ACTIVATION = Words("act* *act *activation* *actfn nonlin* after")
 #: The first that matches, so ``leakyrelu`` comes before ``relu``.
@@ -199,7 +200,7 @@ ORDER = (
     (1, Words("pos position* wpe embedpositions posembed* posconv*")),
     (0, Words("*emb* wte stem* *stem input* shared convproj featureextractor tok* first* inc")),
     (1, Words("featureprojection prelayrnorm prelayernorm lnpre normpre projectin")),
-    (2, Words("encoder* enc down downs downblock* backbone features squeeze")),
+    (2, Words("encoder* enc down downs downblock* backbone features squeeze *reduce")),
     (6, Words("decoder* dec up ups upblock* after out output* fc projectout downproj wo")),
 )
 USUAL_ORDER = 4

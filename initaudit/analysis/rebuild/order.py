@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from itertools import pairwise
 
 from initaudit.analysis.rebuild import names
@@ -11,6 +11,8 @@ from initaudit.analysis.rebuild.tree import Job, Unit
 
 #: Trying more beginnings of a chain than this would make the search quadratic.
 MOST_STARTS = 8
+#: ``conv1``, ``conv2_kxk`` and ``a`` count their places; ``dense_4h_to_h`` does not.
+_COUNTED = re.compile(r"[^\W\d_]+\d|.*\d$|.$")
 _NUMBERS = re.compile(r"(\d{1,18})")
 
 
@@ -41,7 +43,7 @@ def _needs(unit: Unit) -> int:
 
 
 def _chain_from(first: Unit, units: list[Unit]) -> tuple[int, list[Unit]]:
-    """Go on in order wherever shapes chain, else with the first unit that fits. Counts the breaks."""
+    """Go on in order where shapes chain, else with the first unit that fits; count the breaks."""
     by_width: dict[int, deque[Unit]] = defaultdict(deque)
     # A unit that keeps the width must come before one that changes it.
     for unit in sorted(units, key=lambda unit: _needs(unit) != unit.width_out):
@@ -62,7 +64,7 @@ def _chain_from(first: Unit, units: list[Unit]) -> tuple[int, list[Unit]]:
 def _chained(units: list[Unit]) -> list[Unit]:
     """The order with the fewest breaks. Of a cycle, that which starts by widening."""
     starts = [unit for unit in units[:MOST_STARTS] if _rank(unit) == _rank(units[0])]
-    if all(_NUMBERS.search(unit.name) or len(unit.name) == 1 for unit in starts[:2]):
+    if all(_COUNTED.match(unit.name) for unit in starts[:2]):
         return _chain_from(units[0], units)[1]
     orders = [_chain_from(start, units) for start in starts]
     return min(orders, key=lambda order: (order[0], _needs(order[1][0])))[1]
@@ -72,19 +74,17 @@ def _with_gates(units: list[Unit], gates: list[Unit]) -> list[Unit]:
     """A channel gate follows the grouped convolution of its width, or else the last layer."""
     for gate in gates:
         fitting = [unit for unit in units if unit.width_out == gate.width_out]
-        grouped = [u for u in fitting if _is_grouped(u)]
-        units.insert(units.index((grouped or fitting or units)[-1]) + 1, gate)
+        grouped = [u for u in fitting if u.entry and u.entry.is_depthwise] or fitting[-1:]
+        if len(fitting) > 2:  # a bottleneck of one width is gated after its middle layer
+            grouped = [u for u in fitting if u.entry and not u.entry.is_pointwise]
+        units.insert(units.index((grouped or units)[-1]) + 1, gate)
     return units
-
-
-def _is_grouped(unit: Unit) -> bool:
-    entry = unit.entry
-    return entry is not None and entry.width_in < entry.width_out and entry.takes(entry.width_out)
 
 
 def _with_norms(units: list[Unit], norms: list[Unit], by_width: bool) -> list[Unit]:
     """Put each norm beside the layer with its number or, failing that, its width."""
-    layers = [unit for unit in units if unit.job in (Job.CONV, Job.LINEAR)]
+    ends = [(unit, unit.exit.job) for unit in units if unit.exit and not unit.has_blocks]
+    layers = [unit for unit, job in ends if job is Job.CONV or job is unit.job is Job.LINEAR]
     numbered = {number(layer): layer for layer in reversed(layers)}
     pairs = [(norm, numbered[number(norm)]) for norm in norms if number(norm) in numbered]
     fit_after = sum(norm.width_in == layer.width_out for norm, layer in pairs)
@@ -117,7 +117,9 @@ def _sorted(unit: Unit) -> list[Unit]:
         # Within a block, attention comes first, and self-attention before cross-attention.
         return sorted(units, key=lambda c: (not c.has_attention, c.word in names.CROSS_ATTENTION))
     norms = [child for child in units if child.job is Job.NORM]
-    gates = [child for child in units if child.word in names.SQUEEZE_EXCITE][:MOST_STARTS]
+    gates = [child for child in units if child.word in names.SQUEEZE_EXCITE and child.layers][
+        :MOST_STARTS
+    ]
     aside = {
         *norms,
         *(child for child in units if child.word in names.POSITION_TABLE or not child.layers),
@@ -151,7 +153,7 @@ def _zipped(units: list[Unit]) -> list[Unit]:
             groups[-1].append(unit)
         else:
             groups.append([unit])
-    result = []
+    result: list[Unit] = []
     for group in groups:
         rows = zip(*(unit.children for unit in group), strict=True)
         result += group if len(group) == 1 else [child for row in rows for child in row]

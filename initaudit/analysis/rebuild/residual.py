@@ -45,7 +45,7 @@ def _shortcut(block: Unit) -> Unit | None:
         if (
             spans
             and child.layers == 1
-            and (cannot_chain or child is sized[0] and child.word in names.LEADING_SHORTCUT)
+            and (cannot_chain or (child is sized[0] and child.word in names.LEADING_SHORTCUT))
         ):
             return child
     return None

@@ -60,7 +60,7 @@ class Structure:
             for norm in plan.norms[: plan.norm_leads]:
                 flow = Flow(chain.norm(norm, flow.node), flow.width)
             return self._sublayers.attention(unit, plan.sublayers[0].units, flow)
-        if (experts := unit.find(names.EXPERTS)) or unit.word in names.EXPERTS and unit.layers:
+        if (experts := unit.find(names.EXPERTS)) or (unit.word in names.EXPERTS and unit.layers):
             return self._mixture(unit, experts or unit, chain.activate(chain.fit(flow, unit)))
         if flow is not None and names.STATE_SPACE_DECAY in unit.tensors:
             return self._sublayers.state_space(unit, flow) or self.line(unit, unit.children, flow)

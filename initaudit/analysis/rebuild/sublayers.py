@@ -6,8 +6,8 @@ from itertools import accumulate
 
 from initaudit.analysis.rebuild import names
 from initaudit.analysis.rebuild.builder import setting, stated
-from initaudit.analysis.rebuild.flow import Evidence, Flow, Function
 from initaudit.analysis.rebuild.chain import Chain
+from initaudit.analysis.rebuild.flow import Evidence, Flow, Function
 from initaudit.analysis.rebuild.leaves import flip, gated_inputs, projections
 from initaudit.analysis.rebuild.tree import Job, Unit
 from initaudit.model.graph import Op

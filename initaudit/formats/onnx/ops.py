@@ -137,7 +137,11 @@ def _swapped(step: Step, slot: int, role: str) -> int:
 
 def _folded_norm(step: Step) -> bool | None:
     weight, bias = step.stored_name(1) or "", step.stored_name(2)
-    return step.translation.origin.has_folded_norm(step.node, weight, bias) or None
+    if not step.translation.origin.has_folded_norm(step.node, weight, bias):
+        return None
+    if weight.endswith(".weight"):  # the dynamo exporter gives the fused node the norm's path
+        step.module = weight.removesuffix(".weight")
+    return True
 
 
 def matmul(step: Step) -> int:
