@@ -74,7 +74,7 @@ def failing(report):
 
 def summary(report):
     figures = [x for layer in report.layers for x in (layer.std, layer.predicted_rms)]
-    figures += [layer.effective_rank for layer in report.layers]
+    figures += [layer.effective_rank or 0 for layer in report.layers]
     return {"failing": failing(report), "figures": figures}
 
 

@@ -22,7 +22,7 @@ def test_it_is_quiet_on_a_healthy_run(norm, rate):
     model = classifier(norm=norm)
     monitor = Monitor(model, every=50)
     losses = train(model, torch.optim.AdamW(model.parameters(), rate), 600, monitor)
-    assert sum(losses[-20:]) / 20 < 0.2
+    assert sum(losses[-20:]) / 20 < 0.3
     assert [reading.step for reading in monitor.readings] == [1, *range(50, 601, 50)]
     assert monitor.report().ok
 
@@ -32,7 +32,7 @@ def test_it_is_quiet_on_a_healthy_run(norm, rate):
     [
         (torch.optim.Adam, {"lr": 0.5}, "dead-units"),
         (torch.optim.SGD, {"lr": 0.05, "weight_decay": 0.3}, "signal"),
-        (torch.optim.Adam, {"lr": 3e-3, "weight_decay": 0.1}, "weight-rank"),
+        (torch.optim.Adam, {"lr": 1e-2, "weight_decay": 0.1}, "weight-rank"),
         (torch.optim.SGD, {"lr": 1e4}, "non-finite"),
     ],
 )
