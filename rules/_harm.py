@@ -102,6 +102,8 @@ def _suspects(audit: Audit, kind: str, node: int, flow: Flow) -> dict[str, list[
         ]
     else:
         weights = [x for x in layers if x.stats.std > OFF * expected_std(x) and not x.ahead.norm]
+        if all(x.role in ("branch_end", "head") and x.gain < 2 for x in weights):
+            weights = []  # sound layers that only lack the factor for depth
         tables = [x for x in tables if x.stats.std * x.multiplier > 3]
         odd = [name for name, gain in gains.items() if gain > OFF]
         ends = [
@@ -174,8 +176,8 @@ def _diagnose(audit: Audit, kind: str, healed: dict[str, Moments]) -> Iterator[H
         after = {
             c: _measure(facts, facts.propagate(healed | cure), kind)[0] for c, cure in cures.items()
         }
-        # Between causes that each suffice, the earlier and plainer one is named.
-        cause = min(after, key=lambda c: max(after[c], warning / 30), default="")
+        # Between causes that help about equally, the earlier and plainer one is named.
+        cause = next((c for c in after if after[c] <= RELIEF * max(min(after.values()), 1)), "")
         if cause and after[cause] * RELIEF > size:
             together = healed | {name: m for cure in cures.values() for name, m in cure.items()}
             if _measure(facts, facts.propagate(together), kind)[0] * RELIEF > size:

@@ -54,7 +54,7 @@ FEWEST_BRANCHES = 6
 
 
 def check(audit: Audit) -> Outcomes:
-    branches = len(audit.facts.topology.branches)
+    branches = audit.facts.topology.depth
     layers, factor = audit.layers(), math.sqrt(branches)
     ends = {x.ahead.ends: x for x in layers if x.role == "branch_end" and not x.ahead.cancelled}
     pairs = [

@@ -2,7 +2,8 @@
 
 ## What it finds
 
-Fresh matrices with values more than twelve standard deviations from their bulk.
+Fresh matrices with values more than twelve standard deviations from their bulk. A few stray
+ones are a note.
 
 ## Why it matters
 
@@ -14,7 +15,7 @@ the units that they feed.
 
 ```python
 model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
-model[2].weight.data[::8, 3] = -4
+model[2].weight.data[::4, 3] = -4
 ```
 
 ## Healthy
@@ -32,22 +33,41 @@ The documentation of `torch.nn.init.trunc_normal_`, whose bounds are absolute.
 
 from __future__ import annotations
 
+from initaudit.analysis.layers import Layer
 from initaudit.analysis.texture import Texture
 from initaudit.lint.repairs import Repair
-from initaudit.lint.rule import WARNING, Audit, Outcomes, count, span
+from initaudit.lint.rule import NOTE, WARNING, Audit, Outcomes, count, span
 
 ORDER = 18
+#: Sampling in float32 hits a truncation bound about once in ten million values, which is harmless.
+THRESHOLDS = {"power_share": 0.1, "values": 4}
+
+
+def _bulk(layer: Layer) -> float:
+    return min(layer.stats.shape.robust_std or layer.stats.std, layer.stats.std)
+
+
+def _matter(audit: Audit, layer: Layer) -> bool:
+    stats = layer.stats
+    share = 1 - (_bulk(layer) / stats.std) ** 2
+    values = share * stats.size * (stats.std / stats.peak) ** 2
+    return share > audit.threshold("power_share") and (
+        values > audit.threshold("values") or share > 0.9
+    )
 
 
 def check(audit: Audit) -> Outcomes:
-    layers = [x for x in audit.layers() if x.texture is Texture.OUTLIERS]
-    if layers:
-        bulk = {x: x.stats.shape.robust_std or x.stats.std for x in layers}
-        yield audit.finding(
-            WARNING,
-            layers,
-            f"Values reach {span(x.stats.peak for x in layers)} in {count(layers, 'layer')} whose "
-            f"bulk has a std of {span(bulk.values())}, so at most {6 * max(bulk.values()):.2g} "
-            "is expected. They dominate the units that they feed.",
-            [Repair(x.name, "normal", std) for x, std in bulk.items()],
-        )
+    found = [x for x in audit.layers() if x.texture is Texture.OUTLIERS]
+    for severity, effect in (
+        (WARNING, "They dominate the units that they feed."),
+        (NOTE, "They are too few to do harm."),
+    ):
+        if layers := [x for x in found if _matter(audit, x) == (severity is WARNING)]:
+            yield audit.finding(
+                severity,
+                layers,
+                f"Values reach {span(x.stats.peak for x in layers)} in {count(layers, 'layer')} whose "
+                f"bulk has a std of {span(map(_bulk, layers))}, so at most "
+                f"{6 * max(map(_bulk, layers)):.2g} is expected. {effect}",
+                [Repair(layer.name, "normal", _bulk(layer)) for layer in layers],
+            )

@@ -48,12 +48,12 @@ def check(audit: Audit) -> Outcomes:
     facts, declared = audit.facts, DTYPES.get(audit.facts.hints.precision or "")
     small, large, loud = {}, {}, {}
     predictable = facts.state == "fresh" and not audit.explained
-    for layer in audit.layers() + audit.layers("trained"):
+    for layer in audit.layers() + audit.layers("structured") + audit.layers("trained"):
         dtype = declared or layer.tensor.dtype
         coarse = max(dtype, layer.tensor.dtype, key=lambda x: x.smallest)
         if layer.stats.peak > dtype.largest:
             large[layer] = dtype
-        elif layer.fresh and layer.stats.std < UNDERFLOW_STDS * coarse.smallest:
+        elif layer.state != "trained" and layer.stats.std < UNDERFLOW_STDS * coarse.smallest:
             small[layer] = coarse
         # float8 holds weights only; their products are summed in a wider type.
         elif (

@@ -123,5 +123,7 @@ def closest_scheme(layer: Layer) -> str | None:
     candidates += [(f"normal({std:g})", std) for std in COMMON_STDS if form == "normal"]
     # Within the sampling noise, the earlier and likelier scheme wins.
     noise = 2 / math.sqrt(2 * stats.size)
-    name, std = min(candidates, key=lambda pair: max(abs(math.log(stats.std / pair[1])), noise))
+    name, std = min(
+        candidates, key=lambda pair: round(max(abs(math.log(stats.std / pair[1])), noise), 9)
+    )
     return name if near(stats.std, std, stats.size, 0.05) else None

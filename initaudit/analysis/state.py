@@ -24,6 +24,8 @@ TRAINED_STEPS = 10
 WELL_TRAINED_GAINS = 0.07
 #: Smaller matrices pass or fail the tests mostly by chance.
 TELLING_SIZE = 256
+#: A shorter bias may stay within its initial bounds by chance.
+TELLING_LENGTH = 32
 #: From this size on, a well trained matrix does not pass them.
 CONVINCING_SIZE = 2048
 #: Orthogonal rows, rounded to bfloat16, still have a spread below this over their number.
@@ -99,10 +101,10 @@ def _one_round_draw(biases: Sequence[Stats]) -> bool:
 
 
 def _bias_sign(stats: Stats, layer: Layer) -> Sign:
+    if is_default_bias(stats, layer) and (stats.size >= TELLING_LENGTH or not _learned(layer)):
+        return Sign.DEFAULT
     if _learned(layer):
         return Sign.MOVED
-    if is_default_bias(stats, layer):
-        return Sign.DEFAULT
     # Training cannot move a bias further than its weights' size and leave them looking random.
     large = stats.rms > 1.5 * layer.stats.rms or layer.texture is not Texture.RANDOM
     return Sign.DRAWN if large or uniform_edge(layer.part_stats[0]) else Sign.MOVED
@@ -127,7 +129,12 @@ def read_signs(
         else:
             signs[name] = _bias_sign(own, vector.layer) if vector.layer else Sign.MOVED
     for name, vector in vectors.items():
-        if signs.get(name) is Sign.MOVED and signs.get(vector.partner or "") is Sign.EXACT:
+        # Training would have moved the norm's shift, and its running statistics.
+        running = stats.get(name.rpartition(".")[0] + ".running_var")
+        unused = running is not None and running.constant and running.mean == 1
+        if signs.get(name) is Sign.MOVED and (
+            unused or signs.get(vector.partner or "") is Sign.EXACT
+        ):
             signs[name] = Sign.DRAWN
     doubtful = {
         name: layer
@@ -160,6 +167,11 @@ def saw_training(layers: Sequence[Layer], signs: Mapping[str, Sign], steps: int 
     learned = [
         layer for layer in telling if _learned(layer) and layer.texture is not Texture.PATCHY
     ]
+    exact += sum(
+        bool(uniform_edge(x.stats)) and signs.get(b) is Sign.DEFAULT
+        for x in telling
+        for b in x.biases
+    )
     if not exact:
         return bool(moved or 4 * len(learned) > len(telling) or (steps or 0) >= TRAINED_STEPS)
     if moved >= exact or any(signs.get(b) is Sign.MOVED for x in learned for b in x.biases):
@@ -181,11 +193,12 @@ def _is_untouched(layer: Layer, signs: Mapping[str, Sign], clear: bool) -> bool:
     if layer.texture is not Texture.RANDOM or _learned(layer):
         return False
     stats = layer.part_stats[0]
-    if stats.size < (TELLING_SIZE if layer.role == "adapter" else CONVINCING_SIZE):
-        return bool(uniform_edge(stats)) and layer.scheme is not None and clear
-    return bool(uniform_edge(stats)) or (
-        clear and not own and layer.scheme is not None and irregularity(stats) < 4
-    )
+    sharp = bool(uniform_edge(stats))
+    if layer.role == "adapter":
+        return sharp or (clear and irregularity(stats) < 4)
+    if stats.size < CONVINCING_SIZE:
+        return sharp and layer.scheme is not None and (clear or bool(own))
+    return sharp or (clear and not own and layer.scheme is not None and irregularity(stats) < 4)
 
 
 def assign_states(

@@ -119,7 +119,7 @@ class Topology:
         is_branch = self.branches.get(user) == source
         base = Ahead(
             bypassed=is_branch or later.bypassed,
-            ends=user if is_branch else None,
+            ends=user if is_branch else later.ends if node.op is Op.ADD else None,
             branch=user if is_branch else later.branch,
             hidden=later.hidden or self.is_layer(user),
         )
@@ -143,6 +143,11 @@ class Topology:
         ):
             return base._replace(ends=later.ends)
         return base
+
+    @cached_property
+    def depth(self) -> int:
+        """The number of branches that add to the residual stream itself."""
+        return max(sum(not self.ahead[index].bypassed for index in self.branches), 1)
 
     @cached_property
     def ahead(self) -> list[Ahead]:

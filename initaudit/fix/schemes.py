@@ -72,12 +72,12 @@ def _transformer(place: Place) -> list[Repair]:
     if layer.kind == "embedding":
         return place.draw(MODEST_STD, "truncated")
     if layer.role == "branch_end":
-        return place.draw(1 / math.sqrt(layer.fan_in * len(place.facts.topology.branches)))
+        return place.draw(1 / math.sqrt(layer.fan_in * place.facts.topology.depth))
     return _he(place)
 
 
 def _fixup(place: Place) -> list[Repair]:
-    layer, branches = place.layer, len(place.facts.topology.branches)
+    layer, branches = place.layer, place.facts.topology.depth
     if layer.role == "branch_end":
         return place.draw(0.0, "fill")
     if layer.ahead.branch is None or place.siblings < 2:

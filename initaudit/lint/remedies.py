@@ -26,7 +26,7 @@ def healthy_std(facts: Facts, layer: Layer) -> float:
     if layer.role == "adapter" and layer.ahead.ends is not None:
         return 0.0
     if layer.role == "branch_end" and not layer.ahead.norm:
-        return 1 / math.sqrt(layer.fan_in * len(facts.topology.branches)) / layer.multiplier
+        return 1 / math.sqrt(layer.fan_in * facts.topology.depth) / layer.multiplier
     return expected_std(layer)
 
 

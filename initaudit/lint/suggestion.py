@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import keyword
 import math
+import re
 from collections.abc import Iterable
 
 from initaudit.analysis.facts import Facts
@@ -12,7 +13,10 @@ from initaudit.lint.repairs import STEP_SIZES, Repair
 from initaudit.lint.stored_repairs import on_stored
 
 #: From this many tensors with the same call on, one loop names them all.
-LOOP_FROM = 5
+LOOP_FROM = 4
+
+_NUMBER = re.compile(r"([0-9]{1,9})")
+_PLAIN = re.compile(r"[\w.]+", re.ASCII)
 
 
 def _key(facts: Facts, name: str) -> str:
@@ -77,18 +81,33 @@ def _call(facts: Facts, repair: Repair) -> str:
     return f"nn.init.normal_({target}, std={value:.4g})"
 
 
+def _loop(call: str, keys: list[str]) -> str | None:
+    """One line for keys that differ in one evenly spaced number."""
+    columns = list(zip(*(_NUMBER.split(key) for key in keys), strict=True))
+    varying = [index for index, column in enumerate(columns) if len(set(column)) > 1]
+    if len(keys) < LOOP_FROM or len(varying) != 1 or not _PLAIN.fullmatch(keys[0]):
+        return None
+    numbers = sorted(map(int, columns[varying[0]]))
+    run = range(numbers[0], numbers[-1] + 1, numbers[1] - numbers[0] or 1)
+    if len(run) != len(keys) or set(map(str, run)) != set(columns[varying[0]]):
+        return None
+    name = "".join("{i}" if index in varying else column[0] for index, column in enumerate(columns))
+    bounds = f"{run.start}, {run.stop}{f', {run.step}' * (run.step > 1)}"
+    return f"for i in range({bounds}): " + call.format(f"model.get_parameter(f{name!r})")
+
+
 def suggest(facts: Facts, repairs: Iterable[Repair]) -> str:
-    """One line for each repair, in an order that gives the same result."""
+    """One line for each repair, or each run of them, in an order that gives the same result."""
     rounds: dict[str, int] = {}
-    calls: dict[tuple[int, str], list[str]] = {}
+    runs: dict[tuple[int, str, tuple[str, ...]], list[str]] = {}
     for repair in on_stored(facts, repairs):
         key = _key(facts, repair.tensor)
         rounds[key] = rounds.get(key, -1) + 1
-        calls.setdefault((rounds[key], _call(facts, repair)), []).append(key)
+        words = _NUMBER.split(key)
+        # The first number counts the blocks; the others are a place within one.
+        runs.setdefault((rounds[key], _call(facts, repair), (words[0], *words[2:])), []).append(key)
     lines = []
-    for (_, call), keys in sorted(calls.items(), key=lambda item: item[0][0]):
-        if len(keys) < LOOP_FROM:
-            lines += [call.format(_access(key)) for key in keys]
-        else:
-            lines.append(f"for name in {keys!a}: {call.format('model.get_parameter(name)')}")
+    for (_, call, _), keys in sorted(runs.items(), key=lambda item: item[0][0]):
+        loop = _loop(call, keys)
+        lines += [loop] if loop else [call.format(_access(key)) for key in keys]
     return "\n".join(lines)

@@ -111,9 +111,9 @@ def _compact(
         node.inputs = tuple(moved[i] for i in node.inputs)
         graph.nodes.append(node)
         moved[index] = len(graph.nodes) - 1
-        if ends_layer and layer.attrs.get("folded_norm"):
-            moved[index] = graph.add(Op.NORM, moved[index], module=node.module, kind="batch")
         if index in seen:
             measured[moved[index]] = seen[index]
+        if ends_layer and layer.attrs.get("folded_norm"):
+            moved[index] = graph.add(Op.NORM, moved[index], module=node.module, kind="batch")
     graph.outputs = list(dict.fromkeys(moved[i] for i in outputs))
     return Topology(graph), measured

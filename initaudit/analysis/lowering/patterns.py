@@ -93,6 +93,8 @@ def _trace_back(
             return index, factor
         if node.op is Op.FUNCTION:
             factor *= node.attrs["activation"].slope_at_zero
+        elif node.op is Op.MULTIPLY and any(static[i] for i in node.inputs):
+            pass  # a learned temperature, whose value only the probe sees
         elif node.op not in (
             Op.ADD,
             Op.SUBTRACT,

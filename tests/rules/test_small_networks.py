@@ -1,0 +1,90 @@
+"""The four fixed rules on networks too shallow to suffer, and what a guess may raise."""
+
+import pytest
+import torch
+from torch import nn
+
+import initaudit
+from initaudit.lint import engine
+from initaudit.lint.settings import Recipe, Settings
+from initaudit.probe.live import read_module
+
+
+def mlp(depth=3, init=nn.init.kaiming_normal_, activation=nn.ReLU):
+    torch.manual_seed(0)
+    layers = [nn.Linear(64, 64) for _ in range(depth)]
+    for layer in layers:
+        init(layer.weight)
+        nn.init.zeros_(layer.bias)
+    return nn.Sequential(*(part for layer in layers for part in (layer, activation())))[:-1]
+
+
+def named(subject, **options):
+    return {f.rule: f for f in initaudit.audit(subject, **options).findings}
+
+
+@pytest.mark.parametrize("as_state_dict", [False, True])
+@pytest.mark.parametrize(
+    ("rule", "defect"),
+    [
+        ("scheme-mismatch", lambda m: nn.init.xavier_uniform_(m[0].weight)),
+        ("nonzero-bias", lambda m: nn.init.constant_(m[0].bias, 0.1)),
+        ("nonzero-bias", lambda m: [nn.init.normal_(layer.bias, std=0.1) for layer in m[::2]]),
+        ("low-rank", lambda m: m[2].weight.data.copy_(torch.randn(64, 3) @ torch.randn(3, 64) / 9)),
+        (
+            "low-rank",
+            lambda m: m[2].weight.data.mul_(0.01).add_(torch.randn(64, 2) @ torch.randn(2, 64) / 8),
+        ),
+    ],
+)
+def test_defect_is_named_and_its_suggestion_removes_it(rule, defect, as_state_dict):
+    model = mlp()
+    subject = model.state_dict if as_state_dict else lambda: model
+    assert not named(subject())
+    defect(model)
+    exec(named(subject())[rule].suggestion, {"model": model, "nn": nn, "torch": torch})
+    assert not named(subject())
+
+
+def test_xavier_suits_tanh_and_he_does_not():
+    assert not named(mlp(3, nn.init.xavier_normal_, nn.Tanh))
+    assert "scheme-mismatch" in named(mlp(3, nn.init.kaiming_normal_, nn.Tanh))
+
+
+def test_a_guessed_activation_gives_a_condition_and_no_error():
+    model = mlp(70, nn.init.xavier_normal_)
+    assert str(named(model)["scheme-mismatch"].severity) == "error"
+    guessed = named(model.state_dict())["scheme-mismatch"]
+    assert str(guessed.severity) == "warning"
+    assert "--activation" in guessed.message
+    assert not named(model.state_dict(), activation="tanh")
+
+
+def test_an_unknown_op_is_named_and_caps_the_severity():
+    class Odd(nn.Module):
+        def forward(self, x):
+            return torch.special.i0e(x)
+
+    report = initaudit.audit(nn.Sequential(*mlp(70, nn.init.xavier_normal_).insert(1, Odd())))
+    assert any("i0e" in note for note in report.to_dict()["notes"])
+    assert {str(f.severity) for f in report.findings} - {"note"} == {"warning"}
+
+
+def test_a_mask_may_hold_infinity():
+    model = mlp()
+    model.register_buffer("mask", torch.full((8, 8), -torch.inf).triu(1))
+    assert not named(model)
+    assert not named(model.state_dict())
+
+
+def test_selecting_a_rule_does_not_change_what_it_finds():
+    model = mlp(30)
+    model[2].weight.data.zero_()
+    assert "scheme-mismatch" not in named(model)
+    assert not named(model, select=["scheme-mismatch"])
+
+
+def test_a_recipe_that_matches_nothing_is_reported():
+    settings = Settings(recipe=(Recipe("typo.*", std=1.0),))
+    skipped = engine.check(read_module(mlp()), settings).skipped
+    assert any("typo.*" in skip.reason for skip in skipped)
