@@ -59,7 +59,7 @@ def check(audit: Audit) -> Outcomes:
                 clones[layer] = original
     if clones:
         clone, original = next(iter(clones.items()))
-        yield audit.resetting(
+        yield audit.redrawing(
             WARNING,
             clones,
             f"Earlier values are repeated in {count(clones, 'layer')} ({clone.name} repeats "

@@ -48,7 +48,7 @@ THRESHOLDS = {"share": ranks.LOW_SHARE}
 
 def _low(layers: list[Layer], share: float) -> dict[Layer, tuple[float, int]]:
     """For each layer of low rank, its lowest rank and its smaller dimension."""
-    low = {}
+    low: dict[Layer, tuple[float, int]] = {}
     for layer in layers:
         for index, found in layer.spectra.items():
             matrix = layer.part_stats[index].matrix
@@ -78,7 +78,7 @@ def check(audit: Audit) -> Outcomes:
         consequence = (
             ", where a random matrix has about 80%. Only that many directions get through."
         )
-        yield audit.resetting(WARNING, causes, _describe(causes) + consequence)
+        yield audit.redrawing(WARNING, causes, _describe(causes) + consequence)
     if others := {x: rank for x, rank in low.items() if x not in causes}:
         yield audit.resetting(
             NOTE, others, _describe(others) + ", which another finding or the design explains."

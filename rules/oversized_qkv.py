@@ -68,7 +68,7 @@ def check(audit: Audit) -> Outcomes:
     judged = {layer for layer in facts.layers if layer.fresh}
     limit = audit.threshold("warning_logit_std")
     for harmful in (True, False):
-        gains, logits, sure = {}, [], True
+        gains, logits, sure = dict[tuple[Layer, int | None], float](), [], True
         for attention in facts.attentions:
             std = facts.flow.steps[attention.node].logit_std
             found = _oversized(audit, attention, judged)

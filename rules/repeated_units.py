@@ -66,7 +66,7 @@ def check(audit: Audit) -> Outcomes:
     if distinct:
         limit = audit.threshold("error_distinct_share")
         collapsed = [x for x, share in distinct.items() if share < limit and not x.ahead.bypassed]
-        yield audit.resetting(
+        yield audit.redrawing(
             ERROR if len(collapsed) > 2 else WARNING,
             distinct,
             f"Only {span(100 * share for share in distinct.values())}% of the rows or columns are "

@@ -53,7 +53,7 @@ class Activation:
     def __call__(self, x: Array) -> Array:
         with np.errstate(all="ignore"):
             values = np.asarray(self._function(x), np.float64)
-        return np.clip(np.where(np.isnan(values), 0, values), -HUGE, HUGE)
+        return np.where(np.isnan(values), 0, np.minimum(np.maximum(values, -HUGE), HUGE))
 
     @cached_property
     def at_zero(self) -> float:

@@ -145,7 +145,7 @@ class _Accumulator:
     def finish(self) -> Partial:
         host = self.tensor.to_host if self.scale is None else np.asarray
         sample = np.concatenate([self.tensor.to_host(s).reshape(-1) for s in self.samples])[:SAMPLE]
-        extremes = np.array([host(value) for value in self.extremes] or [0.0])
+        extremes = np.array([float(value) for value in self.extremes] or [0.0])
         pieces = [(count, float(total), float(squares)) for count, total, squares in self.sums]
         sketch = None
         if self.part.width > 1:

@@ -53,7 +53,7 @@ def uniform_edge(stats: Stats) -> bool | None:
         return None
     if shape.distinct < 128:  # so coarse a type has no edge to see
         return True
-    noise = math.sqrt(SHOULDER / (shape.count * (1 - shape.zero_share)))
+    noise = math.sqrt(SHOULDER / (shape.size * (1 - shape.zero_share)))
     return shape.core / (stats.high - stats.low) > 1 - SHOULDER - BFLOAT16.eps - SIGMAS * noise
 
 

@@ -27,7 +27,7 @@ NORMAL_MEDIAN = 0.6745
 class Shape(NamedTuple):
     """The form of the distribution, from a sample."""
 
-    count: int = 0
+    size: int = 0
     kurtosis: float = 1.0
     #: The std that the middle half of the nonzero values implies, whatever the tails hold.
     robust_std: float = 0.0
@@ -183,7 +183,13 @@ def _matrix(sketch: Sketch, scale: float) -> Matrix:
         min(total * max(sketch.projected, 0) / fourth, rows.total, columns.total) if fourth else 0.0
     )
     unit = math.sqrt(total / rows.total) or 1.0
-    fingerprint = (total, scale, *probes[:PRINTS, 0].tolist())
+    fingerprint = (
+        total,
+        scale,
+        *probes[:PRINTS, 0].tolist(),
+        float(row_sums[0]),
+        float(row_sums[-1]),
+    )
     return Matrix(rows, columns, bound, (row_sums[:256] / unit).astype(np.float32), fingerprint)
 
 

@@ -116,7 +116,7 @@ def texture(stats: Stats, spectrum: Spectrum | None = None) -> Texture:
     rows, columns = matrix.rows, matrix.columns
     if rows.jumps >= 3 and rows.spread > 1:
         return Texture.PATCHY
-    few_values = shape.distinct <= min(8, shape.count // 8) and shape.zero_share > 0.4
+    few_values = shape.distinct <= min(8, shape.size // 8) and shape.zero_share > 0.4
     if few_values or (
         rows.spread < 0.01 / columns.total
         and matrix.rank_bound < 0.4 * matrix.side
@@ -131,6 +131,6 @@ def texture(stats: Stats, spectrum: Spectrum | None = None) -> Texture:
         return Texture.LOW_RANK
     if _is_orthogonal(matrix):
         return Texture.ORTHOGONAL
-    if stats.peak > OUTLIER_STDS * shape.robust_std > 0 and shape.count >= 256:
+    if stats.peak > OUTLIER_STDS * shape.robust_std > 0 and shape.size >= 256:
         return Texture.OUTLIERS
     return Texture.RANDOM if irregularity(stats) < SIGMAS else Texture.IRREGULAR

@@ -32,7 +32,8 @@ def _block(repair: Repair, generator: np.random.Generator, count: int) -> Array:
     if repair.action == "uniform":
         return (2 * generator.random(count) - 1) * math.sqrt(3) * repair.value
     if repair.action == "step_sizes":
-        return np.log(np.expm1(np.exp(generator.uniform(*np.log(STEP_SIZES), count))))
+        low, high = map(math.log, STEP_SIZES)
+        return np.asarray(np.log(np.expm1(np.exp(generator.uniform(low, high, count)))))
     values = generator.standard_normal(count)
     while repair.action == "truncated" and (outside := np.abs(values) > 2).any():
         values[outside] = generator.standard_normal(np.count_nonzero(outside))
@@ -63,9 +64,10 @@ def matrix(repair: Repair, stream: Stream, shape: tuple[int, ...]) -> Array:
     """All values of a repair that shapes the whole matrix, flat."""
     generator = stream.generator()
     if repair.action == "delta":
-        groups, kernel = int(repair.parameter), np.zeros(shape)
+        groups, taps = int(repair.parameter), math.prod(shape[2:])
+        kernel = np.zeros((*shape[:2], taps))
         blocks = [_orthonormal(generator, shape[0] // groups, shape[1]) for _ in range(groups)]
-        kernel[(..., *(length // 2 for length in shape[2:]))] = np.concatenate(blocks)
+        kernel[:, :, taps // 2] = np.concatenate(blocks)
         return repair.value * kernel.reshape(-1)
     rows = shape[1] if len(shape) > 2 and shape[0] == 1 and repair.region else shape[0]
     columns = math.prod(shape) // rows

@@ -29,7 +29,7 @@ class Place(NamedTuple):
     facts: Facts
     layer: Layer
     #: Its position among the layers that are no embeddings, and their number.
-    index: int
+    position: int
     depth: int
     #: The layers in its residual branch.
     siblings: int
@@ -52,11 +52,15 @@ def _he_gain(layer: Layer) -> float:
     return layer.activation.gain if rectifies(layer) else 1.0
 
 
-def _textbook(place: Place, scheme: str, action: Action = "normal", mode: int = 1) -> list[Repair]:
-    gain = place.layer.declared_gain or 1.0
+def _textbook(
+    place: Place, scheme: str, action: Action = "normal", fan_out: bool = False
+) -> list[Repair]:
+    first, second = reversed(place.fans) if fan_out else place.fans
     if scheme == "he":
-        return place.draw(scheme_std(scheme, *place.fans[::mode], _he_gain(place.layer)), action)
-    return place.draw(gain * scheme_std(scheme, *place.fans), action)
+        return place.draw(scheme_std(scheme, first, second, _he_gain(place.layer)), action)
+    return place.draw(
+        (place.layer.declared_gain or 1.0) * scheme_std(scheme, first, second), action
+    )
 
 
 _he = partial(_textbook, scheme="he")
@@ -89,7 +93,7 @@ def _fixup(place: Place) -> list[Repair]:
 def _isometric(place: Place) -> list[Repair]:
     layer = place.layer
     if (
-        place.index < ISOMETRIC_FROM
+        place.position < ISOMETRIC_FROM
         or layer.kind in ("embedding", "depthwise")
         or len(layer.parts) > 1
     ):
@@ -106,9 +110,9 @@ def _isometric(place: Place) -> list[Repair]:
 
 
 def _hybrid(place: Place) -> list[Repair]:
-    if place.index < HYBRID_FROM or place.layer.kind == "embedding":
+    if place.position < HYBRID_FROM or place.layer.kind == "embedding":
         return _lecun(place)
-    if place.index < place.depth - 1:
+    if place.position < place.depth - 1:
         return orthogonal(place.facts, place.layer, HYBRID_GAIN)
     return place.draw(scheme_std("he", *place.fans))
 
@@ -123,8 +127,8 @@ _DRAWS: dict[str, Callable[[Place], list[Repair]]] = {
     "xavier_uniform": partial(_textbook, scheme="xavier", action="uniform"),
     "he_normal": _he,
     "he_uniform": partial(_he, action="uniform"),
-    "he_normal_fan_out": partial(_he, mode=-1),
-    "he_uniform_fan_out": partial(_he, action="uniform", mode=-1),
+    "he_normal_fan_out": partial(_he, fan_out=True),
+    "he_uniform_fan_out": partial(_he, action="uniform", fan_out=True),
     "lecun": _lecun,
     "orthogonal": _orthogonal,
     "transformer": _transformer,

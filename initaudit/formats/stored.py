@@ -5,15 +5,14 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from initaudit.errors import ReadError
 from initaudit.formats import limits
-from initaudit.formats.layout import Ints, Layout, Window, boxes, position, row_major, windows
-from initaudit.formats.source import ReadInto, Span, read_exactly
+from initaudit.formats.layout import Ints, Layout, boxes, position, row_major, windows
+from initaudit.formats.source import Span, read_exactly
 from initaudit.model.dtypes import Array, DType, decoder, encode
 from initaudit.model.tensor import Tensor
 
@@ -95,6 +94,16 @@ class StoredTensor(FileTensor):
         return self._flat.strides == (1,)
 
     @property
+    def may_repeat(self) -> bool:
+        """Whether two of its elements may be one stored value."""
+        extent = 1
+        for stride, length in sorted(zip(self._flat.strides, self._flat.shape, strict=True)):
+            if stride < extent:
+                return True
+            extent += (length - 1) * stride
+        return False
+
+    @property
     def reach(self) -> range:
         """The bytes of the span from its first value to the end of its last."""
         start = self._flat.offset * self.dtype.itemsize
@@ -137,7 +146,9 @@ class StoredTensor(FileTensor):
                 if contiguous:
                     read_into(raw, (self._flat.offset + first) * itemsize)
                 else:
-                    for piece, _, _, stored in self._pieces(raw, first, read_into):
+                    for piece, runs, stored in self._pieces(raw, first):
+                        for at, run in runs:
+                            read_into(run, at)
                         piece[...] = stored
                 self._swap(raw)
                 for at in range(0, len(raw), size * itemsize):
@@ -151,8 +162,7 @@ class StoredTensor(FileTensor):
         base = self.span.offset if offset is None else offset
         itemsize = self.dtype.itemsize
         contiguous = self.contiguous
-        size = values.chunk_size if contiguous else SLAB // 4
-        read_at = partial(read_exactly, copy)
+        size = values.chunk_size if contiguous else SLAB // max(2, itemsize)
         for number, chunk in enumerate(values.chunks(0, self.size, size)):
             raw = encode(values.to_host(chunk), self.dtype)
             if self.big_endian:
@@ -161,24 +171,26 @@ class StoredTensor(FileTensor):
                 copy.seek(base + (self._flat.offset + number * size) * itemsize)
                 copy.write(raw.data)
                 continue
-            pieces = self._pieces(raw, number * size, lambda run, at: read_at(run, base + at))
-            for piece, window, runs, stored in pieces:
+            for piece, runs, stored in self._pieces(raw, number * size):
+                if len(runs) * len(runs[0][1]) != piece.nbytes or self.may_repeat:
+                    for start, run in runs:  # other values lie between its own
+                        read_exactly(copy, run, base + start)
                 stored[...] = piece
-                for start, run in zip(window.starts, runs, strict=True):
-                    copy.seek(base + start * itemsize)
-                    copy.write(run)
+                for start, run in runs:
+                    copy.seek(base + start)
+                    copy.write(run.data)
 
     def _swap(self, raw: Array) -> None:
         if self.big_endian:
             raw.view(f"u{self.dtype.itemsize}").byteswap(inplace=True)
 
     def _pieces(
-        self, raw: Array, first: int, read_into: ReadInto
-    ) -> Iterator[tuple[Array, Window, Array, Array]]:
-        """Pair each piece of ``raw`` (values from ``first`` on) with its place in the file.
+        self, raw: Array, first: int
+    ) -> Iterator[tuple[Array, list[tuple[int, Array]], Array]]:
+        """Pair each piece of ``raw`` (values from ``first`` on) with its place in the span.
 
-        Yields the piece, its window, that window's runs as read, and the view of the runs that
-        matches the piece.
+        Yields the piece, a position and an empty buffer for each run of bytes that it lies in,
+        and the view of those buffers that matches the piece.
         """
         itemsize = self.dtype.itemsize
         values = raw.view(f"u{itemsize}")
@@ -188,11 +200,10 @@ class StoredTensor(FileTensor):
             layout = Layout(offset + position(corner, strides), box, strides)
             for window in windows(layout, WINDOW // itemsize, GAP // itemsize):
                 runs = np.empty((len(window.starts), window.length * itemsize), np.uint8)
-                for at, run in zip(window.starts, runs, strict=True):
-                    read_into(run, at * itemsize)
+                placed = [(at * itemsize, run) for at, run in zip(window.starts, runs, strict=True)]
                 piece = target[window.place]
                 steps = [stride * itemsize for stride in window.strides]
-                yield piece, window, runs, np.ndarray(piece.shape, piece.dtype, runs, 0, steps)
+                yield piece, placed, np.ndarray(piece.shape, piece.dtype, runs, 0, steps)
 
 
 def stored_parts(tensors: Iterable[Tensor]) -> list[StoredTensor]:

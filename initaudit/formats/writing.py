@@ -97,14 +97,17 @@ def _overwrite(changes: list[Change], copies: dict[Path, FileCopy]) -> None:
         for part, values in change[0].divide(change[1]):
             copies[part.span.file.path].overwrite(part, values, stop)
 
-    # A strided view is read, changed and written back, with whatever lies between its values.
-    plain = [c for c in changes if isinstance(c[0], StoredTensor) and c[0].contiguous]
-    for change in changes:
-        if not (isinstance(change[0], StoredTensor) and change[0].contiguous):
-            write(change)
+    large = []
+    for old, new in changes:
+        # A strided view is written back with whatever lies between its values, so never at the
+        # same time as another.
+        if isinstance(old, StoredTensor) and old.contiguous and old.size > old.chunk_size:
+            large.append((old, new))
+        else:
+            write((old, new))
     with ThreadPoolExecutor(min(MOST_THREADS, os.cpu_count() or 1)) as pool:
         try:
-            list(pool.map(write, sorted(plain, key=lambda change: -change[0].size)))
+            list(pool.map(write, sorted(large, key=lambda change: -change[0].size)))
         finally:
             stop.set()
 
@@ -119,7 +122,7 @@ def _entangled(parts: Iterable[StoredTensor]) -> set[object]:
     found: set[object] = set()
     last_home, last_stop, last = None, 0, None
     for home, start, part in sorted(places, key=lambda place: place[:2]):
-        if len(part.reach) != part.size * part.dtype.itemsize or part.unexpanded() is not part:
+        if part.may_repeat:
             found.add(part.identity)
         if home == last_home and start < last_stop and part.size:
             found.update((part.identity, last))

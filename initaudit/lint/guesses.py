@@ -12,6 +12,7 @@ from typing import NamedTuple
 from initaudit.analysis.facts import Facts
 from initaudit.analysis.layers import Layer
 from initaudit.lint.findings import Finding, Severity, Skipped
+from initaudit.lint.remedies import healthy_std
 from initaudit.model.graph import Op
 from initaudit.model.hints import Hints
 
@@ -47,8 +48,11 @@ def rests_on_guess(layer: Layer) -> bool:
 
 
 def _needs_activation(facts: Facts, finding: Finding) -> bool:
-    layers = (facts.layer_named.get(r.tensor) for r in finding.repairs if r.action != "fill")
-    return finding.rule != "recipe-mismatch" and any(x and rests_on_guess(x) for x in layers)
+    repairs = ((facts.layer_named.get(repair.tensor), repair.value) for repair in finding.repairs)
+    return finding.rule != "recipe-mismatch" and any(
+        layer and rests_on_guess(layer) and std == healthy_std(facts, layer)
+        for layer, std in repairs
+    )
 
 
 def _under(finding: Finding, guess: _Guess, outcomes: Sequence[Finding | Skipped]) -> Finding:

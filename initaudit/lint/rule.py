@@ -6,7 +6,7 @@ skips, and optionally ``THRESHOLDS`` and ``ORDER``.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Collection, Iterable, Iterator, Sized
 from typing import Any, TypeAlias, TypeVar
 
 from initaudit.analysis.facts import Facts
@@ -82,6 +82,11 @@ class Audit:
         """A finding whose repair is to initialize its tensors anew."""
         finding = self.finding(severity, tensors, message)
         return finding._replace(repairs=tuple(reset(self.facts, name) for name in finding.tensors))
+
+    def redrawing(self, severity: Severity, layers: Collection[Layer], message: str) -> Finding:
+        """A finding whose repair is an independent draw of the size that the author chose."""
+        repairs = [Repair(layer.name, "normal", layer.stats.std) for layer in layers]
+        return self.finding(severity, layers, message, repairs)
 
     def skip(self, reason: str) -> Skipped:
         return Skipped(self.rule, reason)

@@ -28,7 +28,7 @@ def _ranks(layer: Layer) -> tuple[float | None, float | None]:
 
 def summarize(facts: Facts) -> list[LayerSummary]:
     """One row for each weight."""
-    flow, rows = facts.flow, {}
+    flow, rows = facts.flow, dict[str, LayerSummary]()
     placed = [layer.output for layer in facts.layers if layer.output is not None]
     last = (flow.gradients[placed[-1]] if placed else 0.0) or 1.0
     for layer in facts.layers:

@@ -23,7 +23,7 @@ def _erfc(x: Array) -> Array:
 
 
 def _softplus(x: Array, beta: float = 1.0) -> Array:
-    return np.logaddexp(0, beta * x) / beta
+    return np.asarray(np.logaddexp(0, beta * x) / beta)
 
 
 def _sigmoid(x: Array) -> Array:

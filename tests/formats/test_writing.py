@@ -86,6 +86,14 @@ def test_chunks_of_several_ranks_are_rewritten(tmp_path, monkeypatch):
         assert members_of(tmp_path / "chunk")  # which checks each checksum
 
 
+def test_large_tensors_are_written_side_by_side(tmp_path):
+    save_and_read({f"{i}.weight": torch.randn(400, 400).half() for i in range(4)}, tmp_path)
+    assert_rewrites(
+        tmp_path / "model.pt", tmp_path / "out.pt", ["0.weight", "1.weight", "3.weight"]
+    )
+    assert members_of(tmp_path / "out.pt")  # which checks each checksum
+
+
 def test_a_tie_is_kept(tmp_path):
     table = torch.randn(5, 4)
     model = save_and_read({"embed.weight": table, "head.weight": table}, tmp_path)
@@ -179,6 +187,7 @@ def test_a_failure_leaves_everything_as_it_was(tmp_path, error, raised):
     model = save_and_read(small_net().state_dict(), tmp_path)
     (tmp_path / "out.pt").write_text("earlier")
     before = snapshot(tmp_path)
+    model.tensors["2.weight"].chunk_size = 4  # large enough for another thread
     failing = Failing(model.tensors["2.weight"].read())
     failing.error = error
     with pytest.raises(raised):

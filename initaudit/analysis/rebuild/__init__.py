@@ -1,7 +1,7 @@
 """The most plausible graph of a model whose source has only names, shapes and perhaps classes.
 
-``tree`` nests the keys, ``leaves`` and ``order`` say what each module is and when it runs, and
-``structure`` emits them. What a name means is in ``names`` alone.
+``tree`` nests the keys, ``leaves``, ``groups`` and ``order`` say what each module is and when it
+runs, and ``structure`` emits them. What a name means is in ``names`` alone.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from initaudit.analysis.rebuild import names
 from initaudit.analysis.rebuild.chain import Chain
 from initaudit.analysis.rebuild.flow import Flow
-from initaudit.analysis.rebuild.leaves import classify
+from initaudit.analysis.rebuild.groups import classify
 from initaudit.analysis.rebuild.structure import Structure
 from initaudit.analysis.rebuild.tree import build_tree
 from initaudit.model.graph import Graph, Op
@@ -28,9 +28,7 @@ def _with_tied_head(chain: Chain, flow: Flow) -> Flow:
         return flow
     if not any(str(name).endswith(names.LANGUAGE_MODELS) for name in classes):
         return flow
-    node = chain.activate(flow).node
-    if names.UNSCALED_LOGITS_KEY in chain.config:
-        node = chain.scaled(node, flow.width**-0.5)
+    node = chain.before_tied_head(chain.activate(flow))
     node = chain.add(Op.LINEAR, node, chain.tensor(table.weight), source="config")
     return Flow(node, table.weight.shape[0])
 

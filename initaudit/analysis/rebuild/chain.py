@@ -32,6 +32,8 @@ class Chain(Builder):
         #: An encoder's output, for cross-attention.
         self.memory: Flow | None = None
         self.in_branch = False
+        #: Some attention does not scale its logits. Such models scale a tied head's input instead.
+        self.unscaled_logits = False
 
     @contextmanager
     def scope(self, unit: Unit) -> Iterator[None]:
@@ -170,10 +172,14 @@ class Chain(Builder):
         self.memory = flow or self.memory
         return self.with_positions(own)
 
+    def before_tied_head(self, flow: Flow) -> int:
+        return self.scaled(flow.node, flow.width**-0.5) if self.unscaled_logits else flow.node
+
     def _is_tied(self, unit: Unit, other: Unit | None) -> bool:
-        keys = [u.weight.key for u in (unit, other) if u is not None and u.weight is not None]
-        stored = [self.model.tensors.get(key) for key in keys]
-        return len({tensor.identity if tensor else object() for tensor in stored}) == 1
+        if other is None or other.weight is None or unit.weight is None:
+            return False
+        first, second = (self.model.tensors.get(w.key) for w in (unit.weight, other.weight))
+        return first is not None and second is not None and first.identity == second.identity
 
     def _after_depthwise(self, flow: Flow) -> bool:
         direct = flow.last is not None and flow.last.is_depthwise and flow.layer is not None
@@ -188,7 +194,8 @@ class Chain(Builder):
         self.remember(flow)
         if unit.job is Job.RECURRENT:
             return Flow(self.recurrent(unit, flow.node), unit.width_out, last=unit)
-        node = self.apply(unit, flow.node, flow.width)
+        node = self.before_tied_head(flow) if self._is_tied(unit, self.table) else flow.node
+        node = self.apply(unit, node, flow.width)
         named = unit.parent if unit.word in names.ONLY_LAYER and unit.parent else unit
         linear = unit.weight is None or named.word in names.PROJECTION
         due = None if linear else self.habit

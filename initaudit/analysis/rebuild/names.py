@@ -58,7 +58,8 @@ SHIFT = ("bias", "beta", "b", "b_2")
 RUNNING_MEAN = ("running_mean", "moving_mean")
 #: Only a convolution that standardizes its weight has one.
 STANDARDIZED_GAIN = "gain"
-PACKED_ATTENTION = {"in_proj": "in_proj_bias", "q_proj": "", "k_proj": "", "v_proj": ""}
+#: ``nn.MultiheadAttention`` holds these as plain tensors. Each is given the name of a module.
+PACKED_ATTENTION = {"in_proj_weight": "qkv", **{f"{k}_proj_weight": f"{k}_proj" for k in "qkv"}}
 BRANCH_SCALE = Words("gamma layerscale* ls lambda resweight alpha skipinitgain *reszero*")
 POSITION_TABLE = Words("pe pos wpe posemb* position* *positions *posembed* posenc* *tokentype*")
 STATE_SPACE_DECAY = "A_log"
@@ -83,21 +84,21 @@ NORM_KINDS = {
 }
 SEQUENCE_CLASS = Words("*sequential* *normactivation")
 RESIDUAL_CLASS = Words(
-    "*resid* res resblock* resnet*block resnet*layer *resblock basicblock *bottleneck* *mbconv*"
+    "*resid* res resblock* resnetblock* resnetbasiclayer *resblock basicblock *bottleneck* *mbconv*"
 )
 
 # Modules, by name or by class
 
 NORM = Words("*norm* ln* bn* *bn gn *ln")
 EMBEDDING = Words("*emb* wte wpe tok* shared pos position* lut")
-NOT_A_TABLE = Words("*proj* *mapping* *linear* patch* unembed* tok")
+NOT_A_TABLE = Words("*proj* *mapping* *linear* patch* unembed* embedout *head")
 #: A layer of this name maps the input into the model's width, and feeds no activation.
 PROJECTION = Words(
     "*emb* convproj inputproj* inproj *projection projectin projectout reduction convpwl"
 )
 DROPOUT = Words("*drop* stochasticdepth")
 #: A child of one of these names is only found in a residual block.
-BESIDE_A_SKIP = Words("droppath stochasticdepth dropconnect fn adaln* shortcut downsample")
+BESIDE_A_SKIP = Words("droppath stochasticdepth dropconnect fn adaln* shortcut skip* downsample")
 #: Has a gain and a shift, but adds its input to the result, so zeros make it an identity.
 STARTS_AS_IDENTITY = Words("grn globalresponsenorm")
 UPSAMPLING = Words("up upsampl* upscore*")
@@ -157,7 +158,9 @@ FUSED_QKV = Words("*qkv* querykeyvalue cattn wpack")
 #: These name a fused matrix only within a module that is named as attention.
 FUSED_IN_ATTENTION = Words("inproj")
 ATTENTION = Words("*attn* *attention* mha sa")
-ATTENTION_OUTPUT = Words("o wo oproj out* proj cproj dense toout linearout fco fc projection")
+ATTENTION_OUTPUT = Words(
+    "o wo oproj out* proj cproj dense toout linearout fco fc projection projout"
+)
 CROSS_ATTENTION = Words("cross* encoderattn encdec* multiheadattn srcattn")
 ATTENTION_INPUTS = (QUERY, KEY, VALUE, KEY_VALUE, FUSED_QKV, FUSED_IN_ATTENTION)
 HEAD_NORM = Words("qnorm knorm qlayernorm klayernorm normq normk querynorm keynorm")
@@ -180,6 +183,9 @@ SHORTCUT = Words("downsample shortcut* skip* *shortcut identity residualconv res
 LEADING_SHORTCUT = Words("proj")
 SQUEEZE_EXCITE = Words("se semodule seblock selayer *squeezeexcit* *squeezeandexcit*")
 EXCITE_LAYER = Words("fc convreduce convexpand")
+CONDITION = Words("*emb* time* cond* film*")
+#: Lists whose entries do not feed each other.
+SIDE_BY_SIDE = Words("*heads classifiers zeroconvs controlnetdownblocks lateral* innerblocks")
 PARALLEL = Words("branch* path* tower*")
 LORA_DOWN = Words("loraa loradown loraembeddinga")
 LORA_UP = Words("lorab loraup loraembeddingb")
@@ -189,9 +195,6 @@ OWN_NETWORK = Words(
     "netd visionmodel textmodel aux*"
 )
 DECODER = Words("decoder")
-HEAD = Words(
-    "*head *heads classifier cls fc* *logits out output* final* last* score* pooler embedout"
-)
 
 #: Where a file has lost the order, modules sort by the first of these that they match.
 ORDER = (
@@ -203,7 +206,7 @@ ORDER = (
     (2, Words("encoder* enc down downs downblock* backbone features squeeze *reduce")),
     (6, Words("decoder* dec up ups upblock* after out output* fc projectout downproj wo")),
 )
-USUAL_ORDER = 4
+USUAL_ORDER, NORM_ORDER = 4, 7
 
 # Attributes of a module, and keys of a config
 

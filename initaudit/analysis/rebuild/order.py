@@ -22,17 +22,17 @@ def _natural(name: str) -> list[tuple[str, int]]:
     return list(zip(parts[::2], [*map(int, parts[1::2]), -1], strict=True))
 
 
-def number(unit: Unit) -> str:
+def _number(unit: Unit) -> str:
     return unit.name[len(unit.name.rstrip("0123456789")) :]
 
 
 def _rank(unit: Unit) -> int:
     # fc1 and fc2 are a body, a lone fc is a head.
-    if unit.word == "fc" and number(unit):
+    if unit.word == "fc" and _number(unit):
         return names.USUAL_ORDER
     found = next((rank for rank, words in names.ORDER if unit.word in words), None)
     if found is None and unit.job is Job.NORM:
-        return 7
+        return names.NORM_ORDER
     return names.USUAL_ORDER if found is None else found
 
 
@@ -85,8 +85,8 @@ def _with_norms(units: list[Unit], norms: list[Unit], by_width: bool) -> list[Un
     """Put each norm beside the layer with its number or, failing that, its width."""
     ends = [(unit, unit.exit.job) for unit in units if unit.exit and not unit.has_blocks]
     layers = [unit for unit, job in ends if job is Job.CONV or job is unit.job is Job.LINEAR]
-    numbered = {number(layer): layer for layer in reversed(layers)}
-    pairs = [(norm, numbered[number(norm)]) for norm in norms if number(norm) in numbered]
+    numbered = {_number(layer): layer for layer in reversed(layers)}
+    pairs = [(norm, numbered[_number(norm)]) for norm in norms if _number(norm) in numbered]
     fit_after = sum(norm.width_in == layer.width_out for norm, layer in pairs)
     before = sum(layer.takes(norm.width_in) for norm, layer in pairs) > fit_after
     beside: dict[Unit, Unit] = {}
@@ -117,9 +117,7 @@ def _sorted(unit: Unit) -> list[Unit]:
         # Within a block, attention comes first, and self-attention before cross-attention.
         return sorted(units, key=lambda c: (not c.has_attention, c.word in names.CROSS_ATTENTION))
     norms = [child for child in units if child.job is Job.NORM]
-    gates = [child for child in units if child.word in names.SQUEEZE_EXCITE and child.layers][
-        :MOST_STARTS
-    ]
+    gates = [child for child in units if child.word in names.SQUEEZE_EXCITE and child.layers][:1]
     aside = {
         *norms,
         *(child for child in units if child.word in names.POSITION_TABLE or not child.layers),

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from initaudit.analysis.rebuild import names
 from initaudit.analysis.rebuild.builder import setting
-from initaudit.analysis.rebuild.leaves import own_scales, projections
+from initaudit.analysis.rebuild.groups import projections
+from initaudit.analysis.rebuild.leaves import own_scales
 from initaudit.analysis.rebuild.tree import Job, Stored, Unit
 
 
@@ -60,9 +61,9 @@ class Plan:
 
     def _attention(self, unit: Unit) -> list[Unit]:
         """Add a module's attention. Returns those of its other children that have a known place."""
-        taken = projections(unit)
+        taken = set(projections(unit))
         first = min(unit.children.index(child) for child in taken)
-        taken += [child for child in unit.children[:first] if self._note_norm(child)]
+        taken |= {child for child in unit.children[:first] if self._note_norm(child)}
         rest = [child for child in unit.children if child not in taken]
         outputs = [c for c in rest if c.layers == 1 and c.width_out == self._width]
         output = [c for c in outputs if c.word in names.ATTENTION_OUTPUT][:1]
@@ -132,9 +133,8 @@ class Plan:
         norms = norms if sandwich or attentions else norms[-count:]
         scales = self._scales[-count:]
         for index, sublayer in enumerate(self.sublayers):
-            place = Place(
-                sublayer, scales[index - count :][:1] if count - index <= len(scales) else []
-            )
+            at = index + len(scales) - count
+            place = Place(sublayer, [scales[at]] if at >= 0 else [])
             if sandwich:
                 yield place._replace(before=norms[2 * index], inside=norms[2 * index + 1])
             elif index >= len(norms):

@@ -10,7 +10,8 @@ from initaudit.analysis.rebuild import names
 from initaudit.analysis.rebuild.builder import stated
 from initaudit.analysis.rebuild.chain import Chain
 from initaudit.analysis.rebuild.flow import Evidence, Flow
-from initaudit.analysis.rebuild.leaves import is_block, is_excitation, own_scales
+from initaudit.analysis.rebuild.groups import is_block, is_excitation
+from initaudit.analysis.rebuild.leaves import own_scales
 from initaudit.analysis.rebuild.plans import Plan, Sublayer, is_transformer_like
 from initaudit.analysis.rebuild.sublayers import Sublayers
 from initaudit.analysis.rebuild.tree import Job, Stored, Unit

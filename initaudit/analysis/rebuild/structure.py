@@ -8,7 +8,7 @@ from initaudit.analysis.rebuild import names
 from initaudit.analysis.rebuild.builder import stated
 from initaudit.analysis.rebuild.chain import Chain
 from initaudit.analysis.rebuild.flow import Evidence, Flow
-from initaudit.analysis.rebuild.leaves import is_block, is_excitation
+from initaudit.analysis.rebuild.groups import is_block, is_excitation
 from initaudit.analysis.rebuild.plans import Plan
 from initaudit.analysis.rebuild.residual import Blocks
 from initaudit.analysis.rebuild.sublayers import Sublayers, orient_stack
@@ -62,9 +62,17 @@ class Structure:
             return self._sublayers.attention(unit, plan.sublayers[0].units, flow)
         if (experts := unit.find(names.EXPERTS)) or (unit.word in names.EXPERTS and unit.layers):
             return self._mixture(unit, experts or unit, chain.activate(chain.fit(flow, unit)))
+        if unit.word in names.SIDE_BY_SIDE and unit.is_list and not unit.has_slots and flow:
+            return self._side_by_side(unit, chain.activate(flow))
         if flow is not None and names.STATE_SPACE_DECAY in unit.tensors:
             return self._sublayers.state_space(unit, flow) or self.line(unit, unit.children, flow)
         return self.line(unit, unit.children, flow)
+
+    def _side_by_side(self, unit: Unit, flow: Flow) -> Flow:
+        """Each entry of the list reads the signal, or some other, and none feeds the next."""
+        for child in unit.children:
+            self._chain.end(self.emit(child, flow if child.takes(flow.width) else None))
+        return flow
 
     def _begin_decoder(self, unit: Unit, flow: Flow | None) -> Flow | None:
         """A decoder with cross-attention reads the encoder from the side, not as its input."""
@@ -106,6 +114,8 @@ class Structure:
         beside: list[Flow] = []
         begun = False
         for child in children if listed else _in_place(children, chain):
+            if flow and chain.in_branch and _is_side_input(child, flow):
+                continue
             if child.layers and flow and explicit and begun and flow.evidence is Evidence.HABIT:
                 flow = flow.settled()
             if child.layers and flow and source and _runs_beside(child, source, flow):
@@ -150,6 +160,14 @@ def _forks(children: list[Unit]) -> set[Unit]:
         *(c for c in layers if counts[c.width_in] > 1 and c.width_in != c.width_out),
         *(c for c in children if c.layers and c.word in names.PARALLEL),
     }
+
+
+def _is_side_input(child: Unit, flow: Flow) -> bool:
+    """Within a block: a condition's projection, or a gate. Their place is not known."""
+    if not child.layers or child.entry is None or child.entry.job is Job.CONV:
+        return False
+    conditions = flow.grid and child.word in names.CONDITION
+    return conditions or (child.word in names.GATE and not child.takes(flow.width))
 
 
 def _runs_beside(child: Unit, source: Flow, flow: Flow) -> bool:

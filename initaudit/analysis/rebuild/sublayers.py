@@ -8,7 +8,7 @@ from initaudit.analysis.rebuild import names
 from initaudit.analysis.rebuild.builder import setting, stated
 from initaudit.analysis.rebuild.chain import Chain
 from initaudit.analysis.rebuild.flow import Evidence, Flow, Function
-from initaudit.analysis.rebuild.leaves import flip, gated_inputs, projections
+from initaudit.analysis.rebuild.groups import flip, gated_inputs, is_head_list, projections
 from initaudit.analysis.rebuild.tree import Job, Unit
 from initaudit.model.graph import Op
 
@@ -39,8 +39,16 @@ class Sublayers:
         return node
 
     def attention(self, unit: Unit, outputs: list[Unit], flow: Flow) -> Flow:
-        chain, output = self._chain, outputs[0] if outputs else None
-        query, pair = unit.find(names.QUERY), unit.find(names.KEY_VALUE)
+        """An attention module, and its output projection if it has one."""
+        chain, output, first = self._chain, next(iter(outputs), None), projections(unit)[0]
+        if is_head_list(first):
+            mixed = chain.join([self._attend(head, None, flow) for head in first.children])
+        else:
+            mixed = self._attend(unit, output, flow)
+        return mixed if output is None else Flow(self.project(output, mixed.node), output.width_out)
+
+    def _attend(self, unit: Unit, output: Unit | None, flow: Flow) -> Flow:
+        chain, query, pair = self._chain, unit.find(names.QUERY), unit.find(names.KEY_VALUE)
         fused = unit.find(names.FUSED_QKV) or unit.find(names.FUSED_IN_ATTENTION)
         context = flow.node
         if _is_cross(unit):
@@ -69,9 +77,7 @@ class Sublayers:
         for child in unit.children:
             if child.job is Job.NORM and child.word in names.INNER_NORM:
                 node = chain.norm(child, node)
-        if output is None:
-            return Flow(node, width)
-        return Flow(self.project(output, node), output.width_out)
+        return Flow(node, width)
 
     def _head(self, unit: Unit, width: int) -> tuple[int | None, float | None]:
         """The head size and the scale of the logits, where they are known."""
@@ -84,19 +90,16 @@ class Sublayers:
         heads = setting(sources, names.HEAD_COUNT_KEYS, int) or self._bucketed_heads
         size = setting(sources, names.HEAD_SIZE_KEYS, int) or (width // heads if heads else None)
         if terse and bucketed and "o" in unit.named and unit.named["o"].bias is None:
+            self._chain.unscaled_logits = True
             return size or USUAL_HEAD_SIZE, 1.0
-        return size or None, None
+        return (width if unit.width_out < unit.width_in else size or None), None
 
     def gated(self, units: list[Unit], flow: Flow) -> Flow | None:
-        """``down(act(gate(x)) * up(x))``, with two matrices or one fused; None for anything else."""
+        """``down(act(gate(x)) * up(x))``, with two matrices or a fused one; else None."""
         chain, layers = self._chain, [unit for unit in units if unit.layers]
         if len(layers) == 2 and all(layer.job is Job.LINEAR for layer in layers):
             up, down = sorted(layers, key=lambda layer: layer.width_out == flow.width)
-            if (up.width_in, up.width_out, down.width_out) != (
-                flow.width,
-                2 * down.width_in,
-                flow.width,
-            ):
+            if not up.width_in == down.width_out == flow.width or up.width_out != 2 * down.width_in:
                 return None
             gate, value = _pieces(chain, chain.apply(up, flow.node), [down.width_in] * 2)
         elif (ups := gated_inputs(layers)) and ups[0].width_in == flow.width:
@@ -125,14 +128,8 @@ class Sublayers:
         """A squeeze-and-excitation gate. At the end of a branch, no activation comes before it."""
         chain, leaves = self._chain, list(unit.leaves())
         siblings = unit.parent.children if unit.parent else []
-        at_end = unit is next(
-            (
-                other
-                for other in reversed(siblings)
-                if other.layers and other.word not in names.SHORTCUT
-            ),
-            None,
-        )
+        in_line = (c for c in reversed(siblings) if c.layers and c.word not in names.SHORTCUT)
+        at_end = unit is next(in_line, None)
         flow = flow.settled() if at_end and flow.evidence < Evidence.SLOT else chain.activate(flow)
         first, second = (leaf for leaf in leaves if leaf.layers)
         functions = [function for leaf in leaves if (function := stated(leaf))]

@@ -40,7 +40,7 @@ class Stored(NamedTuple):
 
 
 class Unit:
-    """A module. ``leaves.classify`` sets its job and widths, from the leaves upwards."""
+    """A module. ``groups.classify`` sets its job and widths, from the leaves upwards."""
 
     job = Job.GROUP
     #: Channels in and out, or 0. For a grouped convolution, ``width_in`` is that of one group.
@@ -60,6 +60,8 @@ class Unit:
     has_blocks = False
     #: Its own children include the projections of attention.
     attends = False
+    #: Its children are numbered, as those of a ``Sequential`` or a ``ModuleList``.
+    is_list = False
     #: It holds a stack of blocks, and a norm after them.
     ends_in_norm = False
 
@@ -101,11 +103,6 @@ class Unit:
                 pending += reversed(unit.children)
             else:
                 yield unit
-
-    @property
-    def is_list(self) -> bool:
-        """Whether its children are numbered, as those of a ``Sequential`` or a ``ModuleList``."""
-        return all(child.name.isdecimal() for child in self.children)
 
     @property
     def is_sequence(self) -> bool:
