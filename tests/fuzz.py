@@ -78,8 +78,10 @@ def confine():
 
 def fuzz(parser, seconds, first, seeds, scratch):
     outcomes, finds = Counter(), set()
-    deadline = time.monotonic() + seconds
-    for case in itertools.takewhile(lambda _: time.monotonic() < deadline, itertools.count(first)):
+    deadline = time.process_time() + seconds
+    for case in itertools.count(first):
+        if time.process_time() >= deadline:
+            break
         signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
         try:
             outcomes[run_case(parser, case, seeds, scratch)] += 1
@@ -99,7 +101,7 @@ def fuzz(parser, seconds, first, seeds, scratch):
 def main():
     options = argparse.ArgumentParser(description=__doc__)
     options.add_argument("parser", choices=PARSERS)
-    options.add_argument("--seconds", type=float, default=60)
+    options.add_argument("--seconds", type=float, default=60, help="of CPU time")
     options.add_argument("--first", type=int, default=0, help="the case to start from")
     options.add_argument("--case", type=int)
     options.add_argument("--seeds", type=Path, help="a folder from tests.formats.seeds")
