@@ -1,7 +1,7 @@
 """A seeded mutation fuzzer for every parser: ``python -m tests.fuzz PARSER --seconds 600``.
 
-Each case changes a valid file, then reads, audits and rewrites it. Anything but success or an
-``InitauditError`` is a find. ``--case N`` runs one case again, and shows its traceback.
+Each case changes a valid file, then reads, audits, reports and rewrites it. Anything but success
+or an ``InitauditError`` is a find. ``--case N`` runs one case again, and shows its traceback.
 """
 
 import argparse
@@ -18,9 +18,10 @@ import warnings
 from collections import Counter
 from pathlib import Path
 
+import initaudit
 from initaudit import formats
 from initaudit.errors import InitauditError
-from initaudit.lint.engine import check
+from initaudit.report import MODULES
 from tests.formats.mutations import mutate
 
 PARSERS = {
@@ -51,7 +52,7 @@ def run_case(parser, case, seeds, scratch):
         formats.find_models([scratch])
         model = formats.read(scratch / form)
         with warnings.catch_warnings(action="error"):
-            check(model)
+            initaudit.audit(scratch / form).render(rng.choice(list(MODULES)))
         small = {name: tensor for name, tensor in model.tensors.items() if tensor.size < 1 << 20}
         if rng.random() < 0.3:
             formats.write_copy(model, small, formats.default_destination(model))
