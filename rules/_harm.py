@@ -137,10 +137,19 @@ def _effect(kind: str, size: float, severity: Severity, measured: bool) -> str:
     outcome = "will not train" if severity is ERROR else "trains badly or not at all"
     if kind == "vanishes":
         level = "zero" if size > 1e50 else f"{1 / size:.1g}"
-        return f"The signal that reaches the last layer {verb} at {level}, where about 1 is healthy, so the network {outcome}."
+        return (
+            f"The signal that reaches the last layer {verb} at {level}, where about 1 is healthy, "
+            f"so the network {outcome}."
+        )
     if kind == "explodes":
-        return f"The signal {verb} to grow to {size:.1g}, where about 1 is healthy, so the network {outcome}."
-    return f"Small changes, and gradients, are predicted to grow {size:.1g}-fold, so the network {outcome}."
+        return (
+            f"The signal {verb} to grow to {size:.1g}, where about 1 is healthy, so the network "
+            f"{outcome}."
+        )
+    return (
+        f"Small changes, and gradients, are predicted to grow {size:.1g}-fold, so the network "
+        f"{outcome}."
+    )
 
 
 def _is_sure(facts: Facts, kind: str, cause: str, repairs: list[Repair], node: int) -> bool:

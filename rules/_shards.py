@@ -9,7 +9,7 @@ from initaudit.lint.rule import Audit
 
 
 def sharded(audit: Audit) -> Iterator[tuple[Layer, int, int, int]]:
-    """For each untrained layer and axis that is split: the smallest shard, copies and empty lines."""
+    """For each split axis of an untrained layer: the smallest shard, copies and empty lines."""
     for layer in audit.facts.layers:
         shards = audit.facts.model.shards.get(layer.name, [])
         matrices = [stats.matrix for stats in layer.part_stats if stats.matrix]

@@ -47,8 +47,9 @@ def slip_finding(audit: Audit, slip: str, layers: list[Layer]) -> Finding:
     return audit.finding(
         WARNING,
         layers,
-        f"The std is {span(x.stats.std for x in layers)} in {count(layers, 'layer')}, which matches "
-        f"{slip}; {span(expected_std(x) for x in layers)} is expected. Each scales the signal by "
-        f"{span(x.stats.std / expected_std(x) for x in layers)}, and no norm cancels that.",
+        f"The std is {span(x.stats.std for x in layers)} in {count(layers, 'layer')}, which "
+        f"matches {slip}; {span(expected_std(x) for x in layers)} is expected. Each scales the "
+        f"signal by {span(x.stats.std / expected_std(x) for x in layers)}, and no norm cancels "
+        "that.",
         [rescale_to_health(audit.facts, layer) for layer in layers],
     )

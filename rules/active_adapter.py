@@ -59,7 +59,7 @@ def check(audit: Audit) -> Outcomes:
         yield audit.resetting(
             WARNING,
             active,
-            f"Both factors are random in {count(active, 'adapter')}, where the second should be zero. "
-            f"They make up {span(100 * share for share in active.values())}% of their layer's output, "
-            "so the trained model is disturbed before the first step.",
+            f"Both factors are random in {count(active, 'adapter')}, where the second should be "
+            f"zero. They make up {span(100 * share for share in active.values())}% of their "
+            "layer's output, so the trained model is disturbed before the first step.",
         )

@@ -83,8 +83,8 @@ def check(audit: Audit) -> Outcomes:
         yield audit.resetting(
             ERROR,
             culprits,
-            f"Every value is zero in {count(culprits, 'tensor')} that no useful gradient can reach, "
-            "so that part of the network never trains.",
+            f"Every value is zero in {count(culprits, 'tensor')} that no useful gradient can "
+            "reach, so that part of the network never trains.",
         )
     elif main:
         yield audit.resetting(

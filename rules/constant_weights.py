@@ -57,7 +57,8 @@ def check(audit: Audit) -> Outcomes:
         yield audit.resetting(
             ERROR if lasting else WARNING,
             constant,
-            f"All weights equal {span(x.stats.mean for x in constant)} in {count(constant, 'layer')}, "
-            "where random values belong. The units are copies of one another"
+            f"All weights equal {span(x.stats.mean for x in constant)} in "
+            f"{count(constant, 'layer')}, where random values belong. The units are copies of one "
+            "another"
             + (", and training cannot tell them apart." if lasting else " when training starts."),
         )

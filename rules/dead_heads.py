@@ -62,6 +62,6 @@ def check(audit: Audit) -> Outcomes:
         yield audit.resetting(
             WARNING,
             layers,
-            f"All weights are zero for {count(range(heads), 'attention head')}, where random values "
-            "belong. Such a head cannot learn what to attend to.",
+            f"All weights are zero for {count(range(heads), 'attention head')}, where random "
+            "values belong. Such a head cannot learn what to attend to.",
         )

@@ -62,8 +62,8 @@ def check(audit: Audit) -> Outcomes:
         yield audit.resetting(
             WARNING,
             empty,
-            f"{span(100 * share for share in empty.values())}% of the units have only zero weights in "
-            f"{count(empty, 'layer')}, where none should. They ignore the input.",
+            f"{span(100 * share for share in empty.values())}% of the units have only zero "
+            f"weights in {count(empty, 'layer')}, where none should. They ignore the input.",
         )
         return
     off = {x: flow.steps[x.ahead.activation].dead for x in layers if x.ahead.activation is not None}
@@ -71,6 +71,6 @@ def check(audit: Audit) -> Outcomes:
         yield audit.finding(
             NOTE,
             off,
-            f"{span(100 * share for share in off.values())}% of the units are off for every input in "
-            f"{count(off, 'layer')}, where up to half is usual. Those units get no gradient.",
+            f"{span(100 * share for share in off.values())}% of the units are off for every input "
+            f"in {count(off, 'layer')}, where up to half is usual. Those units get no gradient.",
         )

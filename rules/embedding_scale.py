@@ -76,8 +76,8 @@ def _fault(audit: Audit, table: Layer) -> tuple[list[Layer], str]:
             )
     if table.role == "token" and table.multiplier > 1 and _size(table) > audit.threshold("rms"):
         return [table], (
-            f"The forward pass multiplies it by {table.multiplier:.3g}, to {_size(table):.2g} where "
-            "1 is healthy, so it swamps what is added to it."
+            f"The forward pass multiplies it by {table.multiplier:.3g}, to {_size(table):.2g} "
+            "where 1 is healthy, so it swamps what is added to it."
         )
     tokens = [x for x in others if x.role == "token"]
     if table.role == "position" and tokens:

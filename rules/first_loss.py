@@ -63,7 +63,8 @@ def check(audit: Audit) -> Outcomes:
         yield audit.finding(
             WARNING if guilty and std > audit.threshold("warning_logit_std") else NOTE,
             [head],
-            f"The outputs have a std of {std:.2g}, where 1 at most is expected. As logits they give a "
-            f"first loss near {loss:.2g} instead of ln({classes}) = {math.log(classes):.2g}.",
+            f"The outputs have a std of {std:.2g}, where 1 at most is expected. As logits they "
+            f"give a first loss near {loss:.2g} instead of ln({classes}) = "
+            f"{math.log(classes):.2g}.",
             [rescale_to_health(facts, head) if guilty else rescale(head, head.stats.std / std)],
         )

@@ -73,8 +73,8 @@ def check(audit: Audit) -> Outcomes:
         yield audit.finding(
             WARNING,
             [layer for pair in pairs for layer in pair],
-            f"In {count(pairs, 'block')} an inner matrix has a std of {inner.stats.std:.2g} and the "
-            f"last one {end.stats.std:.2g}, where the reverse is expected: the factor "
+            f"In {count(pairs, 'block')} an inner matrix has a std of {inner.stats.std:.2g} and "
+            f"the last one {end.stats.std:.2g}, where the reverse is expected: the factor "
             f"1/sqrt({branches}) for depth is on the wrong matrix.",
             [rescale(a, b.stats.std) for pair in pairs for a, b in (pair, pair[::-1])],
         )

@@ -48,7 +48,10 @@ def check(audit: Audit) -> Outcomes:
     for found in filter(None, (bad, beside)):
         nans = sum(stats.nans for stats in found.values())
         infinities = sum(stats.infinities for stats in found.values())
-        message = f"{nans} NaN and {infinities} infinite values in {count(found, 'tensor')}, where none belong. "
+        message = (
+            f"{nans} NaN and {infinities} infinite values in {count(found, 'tensor')}, where none "
+            "belong. "
+        )
         if found is bad:
             yield audit.resetting(
                 ERROR, found, message + "They spread to every output and gradient."

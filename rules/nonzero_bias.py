@@ -71,11 +71,17 @@ def _lost_units(facts: Facts, name: str) -> float:
 def _describe(facts: Facts, names: list[str]) -> str:
     stats = [facts.stats[name] for name in names]
     if all(s.constant for s in stats):
-        return f"The value is {span(s.mean for s in stats)} in {count(names, 'bias')}, where 0 is expected."
+        return (
+            f"The value is {span(s.mean for s in stats)} in {count(names, 'bias')}, where 0 is "
+            "expected."
+        )
     layers = [facts.vectors[name].layer for name in names]
     default = all(x and is_default_bias(s, x) for s, x in zip(stats, layers, strict=True))
     origin = " (PyTorch's default)" if default else ""
-    return f"The RMS is {span(s.rms for s in stats)}{origin} in {count(names, 'bias')}, where 0 is expected."
+    return (
+        f"The RMS is {span(s.rms for s in stats)}{origin} in {count(names, 'bias')}, where 0 is "
+        "expected."
+    )
 
 
 def check(audit: Audit) -> Outcomes:
@@ -96,7 +102,10 @@ def check(audit: Audit) -> Outcomes:
         n: share for n in names if (share := _lost_units(facts, n)) > audit.threshold("lost_units")
     }
     if lost:
-        effect = f"{span(100 * share for share in lost.values())}% of the units are then off or saturated for every input."
+        effect = (
+            f"{span(100 * share for share in lost.values())}% of the units are then off or "
+            "saturated for every input."
+        )
         yield audit.resetting(WARNING, lost, f"{_describe(facts, list(lost))} {effect}")
     if names := [name for name in names if name not in lost]:
         yield audit.resetting(

@@ -65,5 +65,8 @@ def check(audit: Audit) -> Outcomes:
     for harm in harms(audit, "gains"):
         if names := [n for n in harm.tensors if n in sound or facts.vectors[n].role != "gain"]:
             sizes = span(facts.stats[name].rms for name in names)
-            message = f"The gain is {sizes} in {count(names, 'place')}, where 1 is expected. {harm.effect}"
+            message = (
+                f"The gain is {sizes} in {count(names, 'place')}, where 1 is expected. "
+                f"{harm.effect}"
+            )
             yield audit.resetting(harm.severity, names, message)

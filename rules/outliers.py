@@ -66,8 +66,8 @@ def check(audit: Audit) -> Outcomes:
             yield audit.finding(
                 severity,
                 layers,
-                f"Values reach {span(x.stats.peak for x in layers)} in {count(layers, 'layer')} whose "
-                f"bulk has a std of {span(map(_bulk, layers))}, so at most "
+                f"Values reach {span(x.stats.peak for x in layers)} in {count(layers, 'layer')} "
+                f"whose bulk has a std of {span(map(_bulk, layers))}, so at most "
                 f"{6 * max(map(_bulk, layers)):.2g} is expected. {effect}",
                 [Repair(layer.name, "normal", _bulk(layer)) for layer in layers],
             )

@@ -90,7 +90,8 @@ def check(audit: Audit) -> Outcomes:
         yield audit.finding(
             (ERROR if fatal else WARNING) if harmful else NOTE,
             [layer for layer, _ in gains],
-            f"The std is {span(gains.values())} times 1/sqrt(width) in {count(gains, 'projection')}, where "
-            f"1 is expected, and the attention logits have a std of {span(logits)}. {effect}",
+            f"The std is {span(gains.values())} times 1/sqrt(width) in "
+            f"{count(gains, 'projection')}, where 1 is expected, and the attention logits have a "
+            f"std of {span(logits)}. {effect}",
             [rescale(layer, layer.fan_in**-0.5, part) for layer, part in gains],
         )

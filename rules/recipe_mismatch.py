@@ -147,5 +147,8 @@ def check(audit: Audit) -> Outcomes:
             broken.setdefault(recipe.glob, []).extend(_faults(facts, name, recipe))
     for glob, faults in broken.items():
         if names := list(dict.fromkeys(repair.tensor for _, repair in faults)):
-            message = f"The recipe for {glob} is not met by {count(names, 'tensor')}: {names[0]} has {faults[0][0]}. Its init was skipped or overwritten."
+            message = (
+                f"The recipe for {glob} is not met by {count(names, 'tensor')}: {names[0]} has "
+                f"{faults[0][0]}. Its init was skipped or overwritten."
+            )
             yield audit.finding(WARNING, names, message, [repair for _, repair in faults])

@@ -70,5 +70,6 @@ def check(audit: Audit) -> Outcomes:
             ERROR if len(collapsed) > 2 else WARNING,
             distinct,
             f"Only {span(100 * share for share in distinct.values())}% of the rows or columns are "
-            f"distinct in {count(distinct, 'layer')}, where all should be. The copies add no width.",
+            f"distinct in {count(distinct, 'layer')}, where all should be. The copies add no "
+            "width.",
         )

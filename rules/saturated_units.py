@@ -58,7 +58,8 @@ def check(audit: Audit) -> Outcomes:
             WARNING,
             shares,
             f"The std is {span(x.stats.std for x in shares)} in {count(shares, 'layer')}, where "
-            f"{span(expected_std(x) for x in shares)} is expected. {span(100 * s for s in shares.values())}% "
-            "of their outputs saturate the activation, and pass almost no gradient.",
+            f"{span(expected_std(x) for x in shares)} is expected. "
+            f"{span(100 * s for s in shares.values())}% of their outputs saturate the activation, "
+            "and pass almost no gradient.",
             [rescale_to_health(facts, layer) for layer in shares],
         )

@@ -77,9 +77,9 @@ def _describe(layers: list[Layer]) -> str:
     commonest = Counter(x.scheme for x in layers).most_common(1)[0][0]
     fed = Counter(x.activation.name for x in layers).most_common(1)[0][0]
     return (
-        f"The std is {span(x.stats.std for x in layers)}{f' ({commonest})' if commonest else ''} in "
-        f"{count(layers, 'layer')}, where {'a linear output' if fed == 'none' else fed} calls for "
-        f"{span(expected_std(x) for x in layers)}."
+        f"The std is {span(x.stats.std for x in layers)}{f' ({commonest})' if commonest else ''} "
+        f"in {count(layers, 'layer')}, where {'a linear output' if fed == 'none' else fed} calls "
+        f"for {span(expected_std(x) for x in layers)}."
     )
 
 

@@ -53,7 +53,8 @@ def check(audit: Audit) -> Outcomes:
         yield audit.finding(
             harm.severity,
             harm.tensors,
-            f"The std is {stds} in {count(harm.tensors, 'layer')} that end a residual branch, where "
-            f"this depth calls for {span(repair.value for repair in harm.repairs)}. {harm.effect}",
+            f"The std is {stds} in {count(harm.tensors, 'layer')} that end a residual branch, "
+            f"where this depth calls for {span(repair.value for repair in harm.repairs)}. "
+            f"{harm.effect}",
             harm.repairs,
         )

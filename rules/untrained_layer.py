@@ -80,7 +80,8 @@ def check(audit: Audit) -> Outcomes:
         yield audit.finding(
             WARNING,
             layers,
-            f"The weights are a fresh random draw in {count(layers, 'layer')} between trained ones, "
-            "where trained weights are expected. What the earlier layers learned is scrambled.",
+            f"The weights are a fresh random draw in {count(layers, 'layer')} between trained "
+            "ones, where trained weights are expected. What the earlier layers learned is "
+            "scrambled.",
             unfixable="only the checkpoint that they were trained in has these weights",
         )

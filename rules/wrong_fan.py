@@ -36,17 +36,31 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from functools import partial
 
+from initaudit.analysis.facts import Facts
 from initaudit.analysis.layers import Layer
-from initaudit.analysis.schemes import RELU_GAIN
+from initaudit.analysis.schemes import RELU_GAIN, scheme_std
 from initaudit.lint.rule import Audit, Outcomes
+from initaudit.model.network import Shard
 
 from ._slips import slip_finding, slipped
 
 ORDER = 42
 
 
-def _slips(layer: Layer) -> Iterator[tuple[str, float]]:
+def _from_a_shard(layer: Layer, shard: Shard) -> Iterator[float]:
+    lengths = [stop - start for start, stop in shard.bounds]
+    if all(lengths) and tuple(lengths) != layer.tensor.shape:
+        fans = math.prod(lengths[1:]), lengths[0] * math.prod(lengths[2:])
+        for scheme in ("he", "lecun", "xavier", "pytorch_default"):
+            yield scheme_std(scheme, *fans)
+
+
+def _slips(facts: Facts, layer: Layer) -> Iterator[tuple[str, float]]:
+    for shard in facts.model.shards.get(layer.name, [])[:1]:
+        for std in _from_a_shard(layer, shard):
+            yield "a fan taken from the shard's shape", std
     for gain in (RELU_GAIN, 1.0):
         if layer.groups > 1 and layer.kind != "transposed_conv":
             yield (
@@ -60,5 +74,5 @@ def _slips(layer: Layer) -> Iterator[tuple[str, float]]:
 
 
 def check(audit: Audit) -> Outcomes:
-    for slip, layers in slipped(audit, _slips).items():
+    for slip, layers in slipped(audit, partial(_slips, audit.facts)).items():
         yield slip_finding(audit, slip, layers)

@@ -66,7 +66,7 @@ class Activation:
 
     @cached_property
     def _slopes(self) -> Array:
-        return np.abs(self(POINTS + 1e-4) - self(POINTS)) / 1e-4
+        return np.asarray(np.abs(self(POINTS + 1e-4) - self(POINTS)) / 1e-4)
 
     @cached_property
     def bounded(self) -> bool:

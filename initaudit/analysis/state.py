@@ -28,6 +28,8 @@ TELLING_SIZE = 256
 TELLING_LENGTH = 32
 #: From this size on, a well trained matrix does not pass them.
 CONVINCING_SIZE = 2048
+#: In standard errors. Tens of steps do not take a matrix this far from independent draws.
+FAR_FROM_RANDOM = 40
 #: Orthogonal rows, rounded to bfloat16, still have a spread below this over their number.
 EXACTLY_EQUAL = 1e-4
 
@@ -179,7 +181,18 @@ def saw_training(layers: Sequence[Layer], signs: Mapping[str, Sign], steps: int 
     return 2 * len(learned) > len(telling) > 4 * exact
 
 
-def _is_untouched(layer: Layer, signs: Mapping[str, Sign], clear: bool) -> bool:
+def _blurs_edges(body: Sequence[Layer], signs: Mapping[str, Sign]) -> bool:
+    """Whether a sharp edge shows that a layer took no part; the first few steps leave all sharp."""
+    inner = [x for x in body if x.role != "head" and x.kind != "embedding"]
+    edges = [uniform_edge(x.part_stats[0]) for x in inner]
+    return (
+        Sign.EXACT in signs.values()
+        or 4 * edges.count(True) <= len(edges)
+        or any(irregularity(x.part_stats[0]) > FAR_FROM_RANDOM for x in inner)
+    )
+
+
+def _is_untouched(layer: Layer, signs: Mapping[str, Sign], clear: bool, blurs: bool) -> bool:
     """In a model that saw training. ``clear``: enough of it that it would show in the matrix."""
     own = {signs.get(name) for name in layer.biases}
     if not own <= {Sign.EXACT, Sign.DEFAULT}:
@@ -193,7 +206,7 @@ def _is_untouched(layer: Layer, signs: Mapping[str, Sign], clear: bool) -> bool:
     if layer.texture is not Texture.RANDOM or _learned(layer):
         return False
     stats = layer.part_stats[0]
-    sharp = bool(uniform_edge(stats))
+    sharp = blurs and bool(uniform_edge(stats))
     if layer.role == "adapter":
         return sharp or (clear and irregularity(stats) < 4)
     if stats.size < CONVINCING_SIZE:
@@ -212,17 +225,18 @@ def assign_states(
             x.role == "head" and signs.get(b) is Sign.EXACT for x in layers for b in x.biases
         )
         clear = new_head and min(stats.std for stats in gains) > WELL_TRAINED_GAINS
+    blurs = clear or (trained and _blurs_edges(body, signs))
     for layer in layers:
+        learned = trained and not _is_untouched(layer, signs, clear, blurs)
         if layer.texture in (Texture.NON_FINITE, Texture.GARBAGE):
             # What is left of trained values is worth keeping.
             intact = layer.texture is Texture.NON_FINITE and layer.stats.std > 0
-            kept = intact and trained and not _is_untouched(layer, signs, clear)
-            layer.state = "trained" if kept else "corrupt"
+            layer.state = "trained" if intact and learned else "corrupt"
         elif layer.texture is Texture.CONSTANT:
             layer.state = "constant"
         elif layer.texture is Texture.STRUCTURED:
             layer.state = "structured"
-        elif trained and not _is_untouched(layer, signs, clear):
+        elif learned:
             layer.state = "trained"
         elif layer.texture is Texture.PATCHY:
             layer.state = "corrupt"

@@ -65,7 +65,10 @@ def _call(facts: Facts, repair: Repair) -> str:
     if action == "isometric":
         return f"isometric_({target}, gain={value:.4g}, tau={repair.parameter:.4g})"
     if action == "truncated":
-        return f"nn.init.trunc_normal_({target}, std={value:.4g}, a={-2 * value:.4g}, b={2 * value:.4g})"
+        return (
+            f"nn.init.trunc_normal_({target}, std={value:.4g}, a={-2 * value:.4g}, "
+            f"b={2 * value:.4g})"
+        )
     form = "uniform" if action == "uniform" else "normal"
     if layer and layer.kind != "embedding" and (exported or not layer.inputs_first):
         gain = value * math.sqrt(layer.fan_in)

@@ -19,7 +19,7 @@ def _erfc(x: Array) -> Array:
     for c in (-0.82215223, 1.48851587, -1.13520398, 0.27886807, -0.18628806, 0.09678418):
         series = (series + c) * t
     tail = t * np.exp(-x * x - 1.26551223 + t * (1.00002368 + t * (0.37409196 + series)))
-    return np.where(x >= 0, tail, 2 - tail)
+    return np.asarray(np.where(x >= 0, tail, 2 - tail))
 
 
 def _softplus(x: Array, beta: float = 1.0) -> Array:

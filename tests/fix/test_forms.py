@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
+from torch.jit._serialization import load as load_script
 
 import initaudit
 from initaudit import formats
@@ -47,7 +48,7 @@ def logits(form, path):
     if path.suffix == ".pt2":
         return torch.export.load(path).module()(example)
     if form.startswith("torchscript"):
-        return torch.jit.load(path)(example)
+        return load_script(path)(example)
     model = save_forms.build_model()
     for layer in save_forms.weight_layers(model) if form in WRAPPERS else ():
         WRAPPERS[form](layer)
