@@ -19,7 +19,7 @@ from initaudit.formats.pytorch.pickles import Instance, entries_of
 from initaudit.formats.pytorch.tensors import is_tensor, tensor_of, unwrap_size
 from initaudit.formats.search import DISTRIBUTED_METADATA
 from initaudit.formats.side_files import open_input, side_file
-from initaudit.formats.source import InputFile, Span
+from initaudit.formats.source import InputFile, Span, total_size
 from initaudit.formats.stored import StoredTensor, checked_shape
 from initaudit.formats.tiled import TiledTensor, tiles_exactly
 from initaudit.model.network import Model, Shard
@@ -82,7 +82,7 @@ class _Reader:
                 case _:
                     raise self.file.error("is corrupt: it does not say where a chunk lies")
         claimed = sum(chunk.size for chunks in places.values() for chunk in chunks.values())
-        if claimed > sum({file.path: file.size for file in self.data_files.values()}.values()):
+        if claimed > total_size(self.data_files.values()):
             raise self.file.error("claims more data than its folder holds: its chunks overlap")
         return places
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 Ints = tuple[int, ...]
@@ -44,6 +45,13 @@ class Layout(NamedTuple):
                 shape.append(length)
                 strides.append(stride)
         return Layout(self.offset, tuple(shape) or (1,), tuple(strides) or (1,))
+
+
+@lru_cache(maxsize=1024)  # a model has few distinct shapes
+def simplified(shape: Ints, strides: Ints) -> tuple[int, Ints, Ints]:
+    """A view's extent, and its shape and strides on the fewest axes."""
+    layout = Layout(0, shape, strides)
+    return (layout.extent, *layout.merged()[1:]) if layout.extent else (0, (0,), (1,))
 
 
 def boxes(shape: Ints, start: int, stop: int) -> Iterator[tuple[int, Ints, Ints]]:

@@ -43,6 +43,11 @@ AXES = Limit(32, "axes in a tensor")
 #: Only a tensor that repeats its values (stride 0) can get near this.
 ELEMENTS = Limit(1 << 48, "values in a tensor")
 GRAPH_NODES = Limit(1_000_000, "nodes in a graph")
+#: An ONNX node takes about 4. Functions that call each other stand for more than the file holds.
+GRAPH_STEPS = Limit(1_000_000, "operands and nodes in a graph, with its functions inlined")
+#: An ONNX node takes about 7, or 25 with the dynamo exporter's metadata.
+PROTOBUF_FIELDS = Limit(5_000_000, "protobuf fields")
+TEXT_BYTES = Limit(16 * MIB, "bytes in one name or attribute")
 
 #: Overlapping views and compression let a small file stand for much data. All tensors together
 #: may take this many times the bytes of their files to read, plus the allowance.

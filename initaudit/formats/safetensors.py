@@ -10,7 +10,7 @@ from initaudit.formats import limits
 from initaudit.formats.side_files import read_json
 from initaudit.formats.source import InputFile, Span
 from initaudit.formats.stored import StoredTensor, checked_shape
-from initaudit.formats.weights import INTEGER, Group, Leaf, Unread, assemble
+from initaudit.formats.weights import Group, Leaf, Unread, assemble, stored_as
 from initaudit.model.dtypes import DTYPES
 from initaudit.model.network import Model
 
@@ -62,6 +62,5 @@ def _leaf(span: Span, dtype: str, shape: Any) -> Leaf:
     if math.prod(shape) * (int(width[1]) if width else 8) != 8 * span.size:
         raise span.file.error("is corrupt: a tensor's shape does not match its bytes")
     if dtype not in FLOATS:
-        integer = dtype.startswith(("I", "U", "BOOL"))
-        return Unread(INTEGER if integer else f"stored as {dtype[:80]}", len(shape))
+        return Unread(stored_as(dtype), len(shape))
     return StoredTensor(span, shape, FLOATS[dtype])

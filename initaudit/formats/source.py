@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import stat
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from io import FileIO
 from pathlib import Path
@@ -74,7 +74,7 @@ class Span:
 class InputFile(Span):
     """A whole file. Reading fails once it is no longer the file that was first seen."""
 
-    __slots__ = ("_version", "path")
+    __slots__ = ("_version", "inode", "path")
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
@@ -87,6 +87,7 @@ class InputFile(Span):
         if not stat.S_ISREG(status.st_mode):
             raise self.error("is not a regular file")
         self._version = _version(status)
+        self.inode = status.st_dev, status.st_ino
         super().__init__(self, 0, status.st_size)
 
     def error(self, predicate: str) -> ReadError:
@@ -105,6 +106,11 @@ class InputFile(Span):
             raise self.error("shrank while it was being read") from None
         except OSError as error:
             raise self.error(f"cannot be read: {error.strerror}") from None
+
+
+def total_size(files: Iterable[InputFile]) -> int:
+    """Their bytes on disk. A file counts once, under however many names or links it comes."""
+    return sum({file.inode: file.size for file in files}.values())
 
 
 def _version(status: os.stat_result) -> tuple[int, int, int]:

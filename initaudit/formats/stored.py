@@ -11,8 +11,8 @@ import numpy as np
 
 from initaudit.errors import ReadError
 from initaudit.formats import limits
-from initaudit.formats.layout import Ints, Layout, boxes, position, row_major, windows
-from initaudit.formats.source import Span, read_exactly
+from initaudit.formats.layout import Ints, Layout, boxes, position, row_major, simplified, windows
+from initaudit.formats.source import Span, read_exactly, total_size
 from initaudit.model.dtypes import Array, DType, decoder, encode
 from initaudit.model.tensor import Tensor
 
@@ -26,11 +26,12 @@ GAP = 8192
 
 def checked_shape(shape: Any, path: object) -> tuple[int, ...]:
     """A shape or strides as a file states them, or a ``ReadError``."""
-    if not isinstance(shape, tuple | list):
+    if not isinstance(shape, (tuple, list)):
         raise ReadError(f"{path} is corrupt: a tensor's shape is not a list.")
     limits.AXES.check(len(shape), path)
-    if not all(type(n) is int and 0 <= n < 1 << 63 for n in shape):
-        raise ReadError(f"{path} is corrupt: a tensor's sizes or offsets are not valid counts.")
+    for n in shape:
+        if type(n) is not int or not 0 <= n < 1 << 63:
+            raise ReadError(f"{path} is corrupt: a tensor's sizes or offsets are not valid counts.")
     return tuple(shape)
 
 
@@ -76,10 +77,13 @@ class StoredTensor(FileTensor):
         self.span = span
         self.layout = Layout(offset, shape, strides)
         self.big_endian = big_endian
-        if extent := self.layout.extent:
-            span.require(offset * dtype.itemsize, extent * dtype.itemsize)
-        self._flat = self.layout.merged() if extent else Layout(0, (0,), (1,))
-        identity = (path, span.offset, dtype.name, shape, self._flat) if extent else None
+        extent, *merged = simplified(shape, strides)
+        self._flat = Layout(offset if extent else 0, *merged)
+        start = self._flat.offset * dtype.itemsize
+        span.require(start, extent * dtype.itemsize)
+        #: The bytes of the span from its first value to the end of its last.
+        self.reach = range(start, start + extent * dtype.itemsize)
+        identity = (str(path), span.offset, dtype.name, shape, self._flat) if extent else None
         super().__init__(shape, dtype, identity, trainable)
 
     @property
@@ -103,12 +107,6 @@ class StoredTensor(FileTensor):
             extent += (length - 1) * stride
         return False
 
-    @property
-    def reach(self) -> range:
-        """The bytes of the span from its first value to the end of its last."""
-        start = self._flat.offset * self.dtype.itemsize
-        return range(start, start + self._flat.extent * self.dtype.itemsize)
-
     def box(self, corner: Ints, shape: Ints, span: Span | None = None) -> StoredTensor:
         """The values from ``corner`` on, in this span or in another that is laid out alike."""
         offset, _, strides = self.layout
@@ -127,7 +125,10 @@ class StoredTensor(FileTensor):
     @property
     def cost(self) -> int:
         """About how many bytes it takes to read each stored value once."""
-        size, reach, seek_cost = self.unexpanded().size, self.reach, self.span.seek_cost
+        reach, seek_cost = self.reach, self.span.seek_cost
+        if self.contiguous and not seek_cost:
+            return len(reach)
+        size = self.unexpanded().size
         crossed = len(reach) if seek_cost else min(len(reach), size * GAP)
         return max(size * self.dtype.itemsize, crossed) + min(reach.start, seek_cost)
 
@@ -215,5 +216,5 @@ def stored_parts(tensors: Iterable[Tensor]) -> list[StoredTensor]:
 def check_claims(tensors: Iterable[Tensor], path: object) -> None:
     """Refuse tensors that, by overlap or compression, stand for far more than their files hold."""
     parts = stored_parts(tensors)
-    held = sum({part.span.file.path: part.span.file.size for part in parts}.values())
+    held = total_size(part.span.file for part in parts)
     limits.check_claim(sum(part.cost for part in parts), held, path)

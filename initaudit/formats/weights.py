@@ -19,11 +19,14 @@ BOOKKEEPING_WORDS |= {"grads", "gradients", "hparams", "hyper", "args", "config"
 #: Keys that mark a plain dict of tensors as a data set or a cached batch.
 DATA_KEYS = {"x", "y", "data", "input", "inputs", "output", "outputs", "labels", "targets"}
 DATA_KEYS |= {"features", "images", "latents", "logits", "activations", "embeddings", "input_ids"}
+#: Integer and boolean types, as torch and safetensors name them.
+INTEGER_TYPE = re.compile(r"(u?int|[iu])\d+|bool", re.IGNORECASE)
 #: The last part of a weight's key. Other integer tensors are counters, indices and masks.
 INTEGER_WEIGHT = re.compile(r"(?!.*(mask|index|idx|shape))(.*(weight|kernel)|.*_blocks$|codes$)")
 PARAMETER_KEY = re.compile(r"(weight|bias|kernel)($|_)")
 SCALE_SUFFIXES = ("_scale", "_scale_inv")
 INTEGER, SHARD = "stored as integers", "one rank's shard"
+META = "on the meta device, so without values"
 
 
 class Unread(NamedTuple):
@@ -36,6 +39,11 @@ class Unread(NamedTuple):
 
 
 Leaf = Tensor | Unread
+
+
+def stored_as(dtype: str) -> str:
+    """Why a tensor of a type that is no plain float is not judged."""
+    return INTEGER if INTEGER_TYPE.fullmatch(dtype) else f"stored as {dtype[:80]}"
 
 
 class Group:
@@ -59,7 +67,7 @@ class Group:
 
     @cached_property
     def most_axes(self) -> int:
-        weights = (leaf for key, leaf in self.leaves.items() if _is_weight(key, leaf))
+        weights = (leaf for key, leaf in self.leaves.items() if is_weight(key, leaf))
         return max((_ndim(leaf) for leaf in weights), default=0)
 
     @cached_property
@@ -81,10 +89,14 @@ def _ndim(leaf: Leaf) -> int:
     return leaf.ndim if isinstance(leaf, Unread) else len(leaf.shape)
 
 
-def _is_weight(key: str, leaf: Leaf) -> bool:
+def is_weight(key: str, leaf: Leaf) -> bool:
+    """Whether the report must account for this tensor."""
     if not isinstance(leaf, Unread) or leaf.reason != INTEGER:
         return True
-    return leaf.ndim >= 2 and bool(INTEGER_WEIGHT.match(key.rpartition(".")[2][-80:]))
+    last = key.rpartition(".")[2][-80:]
+    if leaf.ndim == 1:  # with more axes, a "bias" is GPT-2's causal mask
+        return last in ("weight", "bias")
+    return leaf.ndim >= 2 and bool(INTEGER_WEIGHT.match(last))
 
 
 def _models(groups: list[Group]) -> list[Group]:
@@ -169,7 +181,7 @@ def _add_weights(model: Model, prefix: str, group: Group) -> None:
         if isinstance(leaf, Unread):
             if leaf.reason == SHARD:
                 raise shard_error(model.path)
-            if _is_weight(key, leaf):
+            if is_weight(key, leaf):
                 model.unread[name] = leaf.reason
         elif riders and key.partition(".")[0] in riders:
             model.extras[name] = leaf

@@ -8,6 +8,7 @@ import numpy as np
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.jit._serialization import load as load_script
 
 from initaudit import formats
 from initaudit.model.tensor import ArrayTensor
@@ -36,7 +37,7 @@ def load_state(path, **options):
     if path.suffix == ".pt2":
         return torch.export.load(path).state_dict
     if "torchscript" in path.name:
-        return torch.jit.load(path).state_dict()
+        return load_script(path).state_dict()
     saved = torch.load(path, weights_only=False, **options)
     if isinstance(saved, dict):
         saved = saved.get("state_dict") or saved.get("ema") or saved

@@ -14,6 +14,9 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.jit._freeze import freeze
+from torch.jit._script import script
+from torch.jit._trace import trace
 
 from initaudit import formats
 from initaudit.errors import NotAModelError, ReadError
@@ -129,9 +132,9 @@ def test_modules_keep_their_classes_and_settings(tmp_path, how):
     if how in ("pickled", "fx"):
         torch.save(torch.fx.symbolic_trace(net) if how == "fx" else net, path)
     elif how == "scripted":
-        torch.jit.script(net).save(path)
+        script(net).save(path)
     else:
-        torch.jit.trace(net, torch.ones(1, 4, 5, 5)).save(path)
+        trace(net, torch.ones(1, 4, 5, 5)).save(path)
     model = formats.read(path)
     assert_holds(model, net.state_dict())
     settings = ["groups", "stride", "transposed", "negative_slope", "num_groups"]
@@ -245,7 +248,7 @@ def test_weights_that_cannot_be_judged_are_named(tmp_path):
 def test_layers_that_pack_their_quantized_weights(tmp_path, how):
     net = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(4, 4), nn.GRU(4, 4)))
     if how == "script":
-        torch.jit.trace(net, torch.ones(1, 1, 4)).save(tmp_path / "model.pt")
+        trace(net, torch.ones(1, 1, 4)).save(tmp_path / "model.pt")
     else:
         torch.save(net.state_dict() if how == "state" else net, tmp_path / "model.pt")
     unread = formats.read(tmp_path / "model.pt").unread
@@ -256,7 +259,7 @@ def test_layers_that_pack_their_quantized_weights(tmp_path, how):
 
 
 def test_frozen_torchscript_is_not_taken_for_a_file_without_weights(tmp_path):
-    torch.jit.freeze(torch.jit.script(small_net().eval())).save(tmp_path / "model.pt")
+    freeze(script(small_net().eval())).save(tmp_path / "model.pt")
     assert sum("frozen" in why for why in formats.read(tmp_path / "model.pt").unread.values()) == 4
 
 

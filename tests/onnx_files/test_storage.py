@@ -1,6 +1,7 @@
 """Where the bytes lie: the wire format, each way to store a tensor, and files that are wrong."""
 
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -11,6 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from initaudit import formats
 from initaudit.errors import NotAModelError, ReadError
+from initaudit.formats import limits
 from initaudit.formats.onnx import schema, wire
 from initaudit.formats.onnx.splice import integer, sized
 from initaudit.lint.engine import check
@@ -177,9 +179,7 @@ def test_invalid_graphs(tmp_path, nodes, functions, cause):
 
 
 def test_functions_cannot_stand_for_a_graph_of_any_size(tmp_path, monkeypatch):
-    from initaudit.formats.onnx import walk
-
-    monkeypatch.setattr(walk, "STEPS", walk.STEPS._replace(most=5000))
+    monkeypatch.setattr(limits, "GRAPH_STEPS", limits.GRAPH_STEPS._replace(most=5000))
     functions = [calls(f"F{level}", f"F{level + 1}", 10) for level in range(12)]
     model = make([node("F0", "x", "y", domain="local")], {"w": normal(4, 3)}, functions=functions)
     with pytest.raises(ReadError, match="limit of 5,000"):
@@ -187,8 +187,6 @@ def test_functions_cannot_stand_for_a_graph_of_any_size(tmp_path, monkeypatch):
 
 
 def test_no_model_of_the_onnx_package_crashes():
-    from pathlib import Path
-
     audited = 0
     for path in Path(onnx.__file__).parent.rglob("*.onnx"):
         try:

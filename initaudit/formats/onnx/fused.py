@@ -5,8 +5,8 @@ from __future__ import annotations
 from functools import partial
 from itertools import accumulate
 
-from initaudit.formats.onnx import ops
-from initaudit.formats.onnx.ops import Rule
+from initaudit.formats.onnx import arithmetic, layers, moves
+from initaudit.formats.onnx.rule import Rule, each
 from initaudit.formats.onnx.step import Step
 from initaudit.formats.onnx.values import Shape, known_size
 from initaudit.model.graph import Op
@@ -15,16 +15,16 @@ from initaudit.model.graph import Op
 def _activated(step: Step, node: int, params: list[float]) -> int:
     op_type = str(step.attrs.get("activation", ""))
     if op_type == "Clip":
-        return ops.clamp(step, node, *params)
-    if op_type not in ops.FUNCTIONS:
+        return arithmetic.clamp(step, node, *params)
+    if op_type not in arithmetic.FUNCTIONS:
         return step.emit(Op.OPAQUE, node, name=op_type) if op_type else node
-    name, defaults = ops.FUNCTIONS[op_type]
+    name, defaults = arithmetic.FUNCTIONS[op_type]
     given = (*params, *list(defaults.values())[len(params) :])[: len(defaults)]
     return step.emit(Op.FUNCTION, node, name=name, params=given or None)
 
 
 def _fused_conv(step: Step) -> int:
-    node = ops.conv(step)
+    node = layers.conv(step)
     if step.has(3):
         node = step.emit(Op.ADD, node, step.data(3))
     return _activated(step, node, [float(p) for p in step.attrs.get("activation_params", ())])
@@ -32,11 +32,11 @@ def _fused_conv(step: Step) -> int:
 
 def _fused_gemm(step: Step) -> int:
     names = [name for name in ("activation_alpha", "activation_beta") if name in step.attrs]
-    return _activated(step, ops.matmul(step), [step.number(name, 0) for name in names])
+    return _activated(step, layers.matmul(step), [step.number(name, 0) for name in names])
 
 
 def _gelu(step: Step) -> int:
-    node = ops.matmul(step) if step.op_type == "GemmFastGelu" else step.biased(step.data(0), 1)
+    node = layers.matmul(step) if step.op_type == "GemmFastGelu" else step.biased(step.data(0), 1)
     return step.emit(Op.FUNCTION, node, name="gelu")
 
 
@@ -44,7 +44,7 @@ def _skip_norm(kind: str, step: Step) -> list[int]:
     """(input, skip, gain, [shift,] bias). The last output is the sum before the norm."""
     shift, bias = (3, 4) if kind == "layer" else (len(step.inputs), 3)
     total = step.emit(Op.ADD, step.biased(step.data(0), bias), step.data(1))
-    node = step.affine(ops.norm(step, total, kind, step.length(2, 0)), 2, shift)
+    node = step.affine(layers.norm(step, total, kind, step.length(2, 0)), 2, shift)
     return [node, node, node, total]
 
 
@@ -56,7 +56,7 @@ def _embed_and_norm(step: Step) -> list[int]:
     if step.has(1) and step.has(4):
         segments = step.emit(Op.EMBEDDING, step.data(1), step.data(4, "weight"))
         total = step.emit(Op.ADD, total, segments)
-    node = step.affine(ops.norm(step, total, "layer", step.length(5, 0)), 5, 6)
+    node = step.affine(layers.norm(step, total, "layer", step.length(5, 0)), 5, 6)
     return [node, step.side(Op.INDEX, step.data(0)), total]
 
 
@@ -84,7 +84,7 @@ def _attention(step: Step) -> int:
     total = step.length(1, 1)
     widths = step.integers("qkv_hidden_sizes") or (None if total is None else (total // 3,) * 3)
     parts, width = _pieces(step, node, widths), widths[0] if widths else None
-    return ops.attend(step, parts, step.integer("num_heads"), width, step.length(0, 1))
+    return layers.attend(step, parts, step.integer("num_heads"), width, step.length(0, 1))
 
 
 def _projected_attention(step: Step) -> int:
@@ -94,33 +94,33 @@ def _projected_attention(step: Step) -> int:
         step.key(3, "bias")
     if step.has(1):
         parts = [step.data(0), step.data(1), step.data(2 if step.has(2) else 1)]
-        return ops.attend(step, parts, heads, width, step.length(1, 1))
+        return layers.attend(step, parts, heads, width, step.length(1, 1))
     shared = step.integer("kv_num_heads", heads)
     if width is None or len(step.value(0).shape or ()) != 3:
-        return ops.attend(step, _pieces(step, step.data(0), None), 1, width, step.length(0, 1))
+        return layers.attend(step, _pieces(step, step.data(0), None), 1, width, step.length(0, 1))
     size = width // (heads + 2 * shared)
     parts = _pieces(step, step.data(0), (heads * size, shared * size, shared * size))
-    return ops.attend(step, parts, 1, size, step.length(0, 1))
+    return layers.attend(step, parts, 1, size, step.length(0, 1))
 
 
 def _group_norm(step: Step) -> int:
-    node = ops.group_norm(step)
+    node = layers.group_norm(step)
     return step.emit(Op.FUNCTION, node, name="silu") if step.integer("activation") else node
 
 
 RULES: dict[str, Rule] = {
-    **dict.fromkeys(("Gelu", "BiasGelu", "FastGelu"), Rule(_gelu)),
-    **dict.fromkeys(("MultiHeadAttention", "GroupQueryAttention"), Rule(_projected_attention)),
-    **{op: ops.RULES[op] for op in ("RotaryEmbedding", "QuantizeLinear", "DequantizeLinear")},
+    **each("Gelu BiasGelu FastGelu", Rule(_gelu)),
+    **each("MultiHeadAttention GroupQueryAttention", Rule(_projected_attention)),
+    **{op: moves.RULES[op] for op in ("RotaryEmbedding", "QuantizeLinear", "DequantizeLinear")},
     "Attention": Rule(_attention),
     "BiasAdd": Rule(lambda step: step.emit(Op.ADD, step.biased(step.data(0), 1), step.data(2))),
     "EmbedLayerNormalization": Rule(_embed_and_norm, _embedded_shape),
     "FusedConv": Rule(_fused_conv),
     "FusedGemm": Rule(_fused_gemm),
-    "FusedMatMul": Rule(ops.matmul),
+    "FusedMatMul": Rule(layers.matmul),
     "GemmFastGelu": Rule(_gelu, None),
     "GroupNorm": Rule(_group_norm),
-    "QuickGelu": Rule(partial(ops.swish, default=1.702)),
+    "QuickGelu": Rule(partial(arithmetic.swish, default=1.702)),
     "SkipLayerNormalization": Rule(partial(_skip_norm, "layer")),
     "SkipSimplifiedLayerNormalization": Rule(partial(_skip_norm, "rms")),
 }

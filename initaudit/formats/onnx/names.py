@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 
-from initaudit.formats.onnx.wire import TEXT_BYTES, Message, Reader
+from initaudit.formats import limits
+from initaudit.formats.onnx.wire import Message, Reader
 
 _SCOPES = "pkg.torch.onnx.name_scopes"
 _REWRITES = "pkg.onnxscript.rewriter.rule_name"
@@ -41,7 +42,7 @@ class Origin:
         """One entry of ``metadata_props``. The others hold stack traces, and stay undecoded."""
         start = bytes([10, len(key)]) + key.encode()
         for place in message.get("metadata_props", ()):
-            if len(start) < place.stop - place.start <= TEXT_BYTES.most and (
+            if len(start) < place.stop - place.start <= limits.TEXT_BYTES.most and (
                 self._reader.read(place.start, place.start + len(start)) == start
             ):
                 return str(self._reader.decode("StringStringEntryProto", place).get("value", ""))
@@ -52,6 +53,8 @@ class Origin:
         name = node.get("name", "")
         if name.startswith("/"):
             return _legacy_module(name)
+        if "metadata_props" not in node:
+            return ""
         # ['', 'layer1', 'layer1.0', 'layer1.0.conv1', 'conv2d'] ends with the op itself.
         scopes = self._metadata(node, _SCOPES).rsplit("', '", 2)
         return scopes[1] if len(scopes) == 3 else ""
@@ -60,10 +63,10 @@ class Origin:
         """Whether the exporter made this name up, for a constant or for something it folded."""
         return name not in self.state if self.state else _GENERATED.match(name) is not None
 
-    def has_folded_norm(self, node: Message, weight: str, bias: str | None) -> bool:
+    def has_folded_norm(self, node: Message, weight: str, bias: str) -> bool:
         """Whether a batch norm was merged into this layer."""
         if _FOLDED.search(weight) or "FuseBatchNormInto" in self._metadata(node, _REWRITES):
             return True
         # The legacy exporter renames both. Folding a weight norm leaves the bias as it was.
-        renamed = [re.fullmatch(r"(onnx::Conv_)?\d+", name or "") for name in (weight, bias)]
+        renamed = [re.fullmatch(r"(onnx::Conv_)?\d+", name) for name in (weight, bias)]
         return node["op_type"] == "Conv" and self.from_torch and all(renamed)

@@ -32,11 +32,15 @@ def _starts_as_a_model(head: bytes) -> bool:
 def parse(path: str | Path) -> Parsed:
     """Read a file's structure. The writer and the probe need more of it than the ``Model``."""
     file = open_input(path)
+    # A gate skips files that are no models, but must not skip a model that is broken.
+    named_so = file.path.suffix.lower() == ".onnx"
     with file.stream() as stream, np.errstate(all="ignore"):
         reader = Reader(file, stream)
-        if not _starts_as_a_model(reader.read(0, min(file.size, 3))):
+        if not named_so and not _starts_as_a_model(reader.read(0, min(file.size, 3))):
             raise NotAModelError(f"{path} is not a model file of a known kind.")
         proto = reader.decode("ModelProto", Field(0, 0, file.size))
+        if "graph" not in proto and named_so:
+            raise file.error("is truncated or corrupt: it holds no ONNX graph")
         if "graph" not in proto:
             raise NotAModelError(f"{path} holds no ONNX graph.")
         walk = Walk(reader, proto)

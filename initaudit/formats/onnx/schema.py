@@ -127,7 +127,7 @@ INTEGER_TYPES = {
     12: "<u4",
     13: "<u8",
 }
-BOOL = 9
+STRING, BOOL = 8, 9
 #: A matrix of one of these types is a weight that cannot be judged.
 UNREADABLE_TYPES = {
     2: "quantized to uint8",

@@ -8,13 +8,24 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
+from typing import TypeVar
 
 from initaudit.formats.onnx.step import Step
 from initaudit.formats.onnx.values import UNKNOWN_FROM, Shape, known, stand_in
 
+T = TypeVar("T")
+
 FAILURES = (ArithmeticError, LookupError, TypeError, ValueError)
 #: Exporters write the largest int32 or int64 for "to the end".
 _TO_THE_END = (UNKNOWN_FROM - 1, 1 << 62)
+
+
+def attempt(question: Callable[[Step], T], step: Step) -> T | None:
+    """The answer to a question about shapes, or None if the file does not tell."""
+    try:
+        return question(step)
+    except FAILURES:
+        return None
 
 
 def _shape(step: Step, slot: int = 0) -> Shape:
@@ -30,6 +41,8 @@ def _listed(step: Step, name: str, slot: int | None = None) -> tuple[int, ...]:
 
 
 def _broadcast(shapes: Sequence[Shape]) -> Shape:
+    if len(set(shapes)) == 1:
+        return shapes[0]
     columns = zip_longest(*map(reversed, shapes), fillvalue=1)
     return tuple(min((n for n in lengths if n != 1), default=1) for lengths in columns)[::-1]
 
@@ -67,12 +80,9 @@ def einsum_lengths(step: Step) -> dict[str, Shape]:
     lengths: dict[str, Shape] = {}
     for slot, term in enumerate(einsum_terms(step)[0]):
         if (shape := step.value(slot).shape) is not None:
+            dotted = max(0, len(shape) - len(term) + 1)
             for letter in term:
-                count = (
-                    max(0, len(step.value(slot).shape or ()) - len(term) + 1)
-                    if letter == "."
-                    else 1
-                )
+                count = dotted if letter == "." else 1
                 lengths[letter] = _broadcast([shape[:count], lengths.get(letter, ())])
                 shape = shape[count:]
     return lengths

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from initaudit.formats.onnx.names import Origin
-from initaudit.formats.onnx.values import MAX_FOLDED, Shape, Site, Value, known_size
+from initaudit.formats.onnx.tensors import Stored
+from initaudit.formats.onnx.values import MAX_FOLDED, Shape, Site, Value, known_shape, known_size
 from initaudit.formats.onnx.weights import Use, Weights, describe, describe_values, sample
 from initaudit.formats.onnx.wire import Message
 from initaudit.model.dtypes import Array
@@ -26,9 +27,10 @@ class Translation:
         self.unread: dict[str, str] = {}
         self.tensor_nodes: dict[str, int] = {}
 
-
-def _real(shape: Shape | None) -> Shape | None:
-    return None if known_size(shape) is None else shape
+    def skip(self, stored: Stored, reason: str) -> None:
+        """Name a weight in the report as one that cannot be judged."""
+        stored.tensor = None
+        stored.unreadable = self.unread[stored.name] = reason
 
 
 class Step:
@@ -96,34 +98,26 @@ class Step:
         array = self.array(slot)
         return float(array.item()) if array is not None and array.size == 1 else None
 
-    def stored_name(self, slot: int) -> str | None:
-        """The name under which an input is stored, if it is."""
-        value = self.value(slot) if self.has(slot) else None
-        if value is None or value.stored is None:
-            return None
-        return str(value.alias["output"][0]) if value.alias else value.stored.name
-
     def is_parameter(self, slot: int) -> bool:
-        stored, name = self.value(slot).stored, self.stored_name(slot)
-        if stored is None or stored.tensor is None or name is None:
+        value = self.value(slot)
+        if value.stored is None or value.stored.tensor is None:
             return False
-        return self.translation.weights.is_parameter(stored, name, self.op_type)
+        return self.translation.weights.is_parameter(value.stored, value.name, self.op_type)
 
     def is_filler(self, slot: int, neutral: float) -> bool:
         """Whether a gain or shift is missing, or is only there because the op requires one."""
         if not self.has(slot):
             return True
-        stored, name = self.value(slot).stored, self.stored_name(slot)
-        if stored is None or stored.tensor is None or name is None:
+        value, origin = self.value(slot), self.translation.origin
+        if value.stored is None or value.stored.tensor is None:
             return False
-        origin = self.translation.origin
-        made_up = origin.from_torch and origin.is_generated(name)
-        return made_up and bool((sample(stored.tensor) == neutral).all())
+        made_up = origin.from_torch and origin.is_generated(value.name)
+        return made_up and bool((sample(value.stored.tensor) == neutral).all())
 
     def key(self, slot: int, role: str) -> str | None:
         """Enter an input in ``Model.tensors``, if it is a stored float tensor."""
-        value, name = self.value(slot), self.stored_name(slot)
-        if value.stored is None or value.stored.tensor is None or name is None:
+        value = self.value(slot)
+        if value.stored is None or value.stored.tensor is None:
             return None
         user: Hashable = self.module
         # Ops that only prepare a weight (a norm, then a division by it) share one key.
@@ -134,7 +128,7 @@ class Step:
         owner = self.module or (self.node.get("name", "") if role.startswith("running") else "")
         source_name = f"{owner}.{role}" if owner and role else ""
         use = Use(value.stored, value.alias, [site])
-        return self.translation.weights.key(use, name, user, source_name)
+        return self.translation.weights.key(use, value.name, user, source_name)
 
     def finish(self) -> None:
         """Note the stored operands that got no key: a repair must leave their values alone."""
@@ -175,9 +169,10 @@ class Step:
 
     def side(self, op: Op, *inputs: int, shape: Shape | None = None, **attrs: Any) -> int:
         """Likewise, for a node with another shape."""
-        given = {name: value for name, value in attrs.items() if value is not None}
+        if attrs:
+            attrs = {name: value for name, value in attrs.items() if value is not None}
         graph = self.translation.graph
-        return graph.add(op, *inputs, module=self.module, shape=_real(shape), **given)
+        return graph.add(op, *inputs, module=self.module, shape=known_shape(shape), **attrs)
 
     def scaled(self, node: int, factor: float) -> int:
         return node if factor == 1 else self.emit(Op.MULTIPLY, node, self.constant(factor))
@@ -195,3 +190,8 @@ class Step:
         """An input's length along one axis, if that is known."""
         shape = self.value(slot).shape
         return known_size((shape[axis],)) if shape and -len(shape) <= axis < len(shape) else None
+
+    def size(self, axes: slice) -> int | None:
+        """The first input's values along these axes, if their number is known."""
+        shape = self.value(0).shape
+        return None if shape is None else known_size(shape[axes])

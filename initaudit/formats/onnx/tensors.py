@@ -8,7 +8,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from initaudit.formats import limits
-from initaudit.formats.onnx.schema import EXTERNAL, FLOAT_TYPES, INTEGER_TYPES, UNREADABLE_TYPES
+from initaudit.formats.onnx.schema import (
+    EXTERNAL,
+    FLOAT_TYPES,
+    INTEGER_TYPES,
+    STRING,
+    UNREADABLE_TYPES,
+)
 from initaudit.formats.onnx.values import MAX_FOLDED, Shape, Site
 from initaudit.formats.onnx.wire import Field, Message, Reader, decode_varints
 from initaudit.formats.side_files import side_file
@@ -108,6 +114,8 @@ class Storage:
             stored.tensor = self._floats(proto, span, shape, FLOAT_TYPES[code])
         elif code in UNREADABLE_TYPES and len(shape) > 1:
             stored.unreadable = UNREADABLE_TYPES[code]
+        elif code not in (*UNREADABLE_TYPES, *INTEGER_TYPES, STRING):
+            stored.unreadable = f"of the unknown data type {code}"
         elif code in INTEGER_TYPES and math.prod(shape) <= MAX_FOLDED:
             stored.array = self._integers(proto, span, shape, INTEGER_TYPES[code])
         return stored

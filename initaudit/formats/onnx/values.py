@@ -32,9 +32,14 @@ def known(length: int) -> bool:
     return 0 <= length < UNKNOWN_FROM
 
 
+def known_shape(shape: Shape | None) -> Shape | None:
+    """The shape, if all its lengths are real."""
+    return shape if shape is not None and all(map(known, shape)) else None
+
+
 def known_size(shape: Shape | None) -> int | None:
     """The product of the lengths, if all are real."""
-    return math.prod(shape) if shape is not None and all(map(known, shape)) else None
+    return None if (shape := known_shape(shape)) is None else math.prod(shape)
 
 
 class Site(NamedTuple):
@@ -71,6 +76,13 @@ class Value:
         self.alias: Message | None = None
         #: The call that passed a stored tensor to a local function.
         self.site: Site | None = None
+
+    @property
+    def name(self) -> str:
+        """The name under which it is stored, or empty if it is computed."""
+        if self.alias:
+            return str(self.alias["output"][0])
+        return self.stored.name if self.stored else ""
 
     def passed_on(self) -> Value:
         """The same stored tensor, so that the way it took can be noted."""

@@ -18,15 +18,13 @@ from initaudit.formats.onnx.schema import MESSAGES
 from initaudit.formats.source import InputFile
 from initaudit.model.dtypes import Array
 
-#: A node takes about 7 fields, or 25 with the dynamo exporter's metadata.
-FIELDS = limits.Limit(5_000_000, "protobuf fields")
-TEXT_BYTES = limits.Limit(16 * limits.MIB, "bytes in one name or attribute")
-
 VARINT, FIXED64, SIZED, FIXED32 = 0, 1, 2, 5
 _WINDOW = 1 << 15
 _LONGEST_HEADER = 20
 
 Message = dict[str, Any]
+#: A field's tag, the three numbers of its ``Field``, and its value if it is a varint.
+Header = tuple[int, int, int, int, int]
 
 
 class Field(NamedTuple):
@@ -86,39 +84,40 @@ class Reader:
             self._load(start, max(stop - start, _WINDOW), stop - start)
         return self._window[start - self._base : stop - self._base]
 
-    def fields(self, at: int, stop: int) -> Iterator[tuple[int, int, int, int, int]]:
-        """Each field of a range: its tag, the three numbers of its ``Field``, a varint's value."""
-        while at < stop:
-            self._fields += 1
-            if self._fields > FIELDS.most:
-                FIELDS.check(self._fields, self.file.path)
-            here = at - self._base
-            if not 0 <= here <= len(self._window) - _LONGEST_HEADER:
-                self._load(at, _WINDOW, 1)
-                here = 0
-            window, base = self._window, self._base
-            tag, after = window[here], here + 1
-            if tag > 127:
-                tag, after = self._varint(here)
-            kind, start, value = tag & 7, base + after, 0
-            if kind in (SIZED, VARINT):
-                if after < len(window) and window[after] < 128:
-                    value, end = window[after], start + 1
-                else:
-                    value, end = self._varint(after)
-                    end += base
-                if kind == SIZED:
-                    start, end = end, end + value
-            elif kind in (FIXED32, FIXED64):
-                end = start + (4 if kind == FIXED32 else 8)
+    def _field(self, at: int, stop: int) -> Header:
+        self._fields += 1
+        if self._fields > limits.PROTOBUF_FIELDS.most:
+            raise limits.PROTOBUF_FIELDS.error(self.file.path)
+        here = at - self._base
+        if not 0 <= here <= len(self._window) - _LONGEST_HEADER:
+            self._load(at, _WINDOW, 1)
+            here = 0
+        window, base = self._window, self._base
+        tag, after = window[here], here + 1
+        if tag > 127:
+            tag, after = self._varint(here)
+        kind, start, value = tag & 7, base + after, 0
+        if kind in (SIZED, VARINT):
+            if after < len(window) and window[after] < 128:
+                value, end = window[after], start + 1
             else:
-                raise self.file.error(f"is corrupt: byte {at:,} does not start a protobuf field")
-            if end > stop or tag < 8:
-                raise self.file.error(
-                    f"is truncated or corrupt: the field at byte {at:,} is cut off"
-                )
-            yield tag, at, start, end, value
-            at = end
+                value, end = self._varint(after)
+                end += base
+            if kind == SIZED:
+                start, end = end, end + value
+        elif kind in (FIXED32, FIXED64):
+            end = start + (4 if kind == FIXED32 else 8)
+        else:
+            raise self.file.error(f"is corrupt: byte {at:,} does not start a protobuf field")
+        if end > stop or tag < 8:
+            raise self.file.error(f"is truncated or corrupt: the field at byte {at:,} is cut off")
+        return tag, at, start, end, value
+
+    def fields(self, at: int, stop: int) -> Iterator[Header]:
+        """The fields of a range, undecoded."""
+        while at < stop:
+            yield (header := self._field(at, stop))
+            at = header[3]
 
     def decode(
         self, kind: str, place: Field, depth: int = 0, into: Message | None = None
@@ -129,12 +128,16 @@ class Reader:
         message = {} if into is None else into
         message["place"] = place
         value: Any
-        for tag, first, start, stop, value in self.fields(place.start, place.stop):
+        _, stop, last = place
+        while stop < last:
+            tag, first, start, stop, value = self._field(stop, last)
             if (entry := schema.get(tag >> 3)) is None:
                 continue
             name, form, repeated = entry
             wire_type = tag & 7
-            if form == "place":
+            if form == "text" and wire_type == SIZED:
+                value = self._short(start, stop).decode("utf-8", "backslashreplace")
+            elif form == "place":
                 value = Field(first, start, stop)
             elif form == "int" and wire_type == VARINT:
                 value -= value >> 63 << 64
@@ -146,8 +149,6 @@ class Reader:
                 # A message that is given twice is merged.
                 earlier = None if repeated else message.get(name)
                 value = self.decode(form, Field(first, start, stop), depth + 1, earlier)
-            elif form == "text":
-                value = self._short(start, stop).decode(errors="backslashreplace")
             else:
                 message.setdefault(name, []).extend(self._packed(form, start, stop))
                 continue
@@ -161,8 +162,8 @@ class Reader:
 
     def _short(self, start: int, stop: int) -> bytes:
         self._text += stop - start
-        if self._text > TEXT_BYTES.most:
-            TEXT_BYTES.check(stop - start, self.file.path)
+        if self._text > limits.TEXT_BYTES.most:
+            limits.TEXT_BYTES.check(stop - start, self.file.path)
             limits.NAME_BYTES.check(self._text, self.file.path)
         return self.read(start, stop)
 

@@ -21,6 +21,7 @@ from initaudit.formats.pt2.program import (
     Step,
     module_stack,
 )
+from initaudit.formats.weights import META, Unread, is_weight, stored_as
 from initaudit.model.graph import Graph, Op
 from initaudit.model.network import Model, Module
 
@@ -113,10 +114,10 @@ def read(path: Path) -> Model:
             if payload.data is None:
                 model.unread[key] = "a tensor subclass, such as a quantized weight"
             elif all(payload.shape) and not payload.data.size:
-                model.unread[key] = "on the meta device: it has no values"
+                model.unread[key] = META
             elif tensor := payload.tensor():
                 model.tensors[key] = tensor
-            elif _is_float(payload.dtype):
-                model.unread[key] = f"of type {payload.dtype}"
+            elif is_weight(key, unread := Unread(stored_as(payload.dtype), len(payload.shape))):
+                model.unread[key] = unread.reason
         model.graph = _Translator(program, model).build()
     return model

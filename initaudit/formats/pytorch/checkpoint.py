@@ -18,12 +18,7 @@ from initaudit.formats.pytorch.modules import (
 from initaudit.formats.pytorch.pickles import Instance, entries_of
 from initaudit.formats.pytorch.tensors import QUANTIZED, count_of, is_tensor, tensor_of
 from initaudit.formats.source import InputFile
-from initaudit.formats.weights import (
-    Group,
-    Unread,
-    assemble,
-    words_of,
-)
+from initaudit.formats.weights import Group, Unread, assemble, words_of
 from initaudit.model.network import Model, Module
 from initaudit.model.tensor import Tensor
 
@@ -90,11 +85,12 @@ class Checkpoint:
         in_optimizer |= "param_groups" in entries and "state" in entries
         in_optimizer |= bool(trail and words_of(trail[0]) & OPTIMIZER_WORDS)
         for key, value in items:
-            if type(value) not in CONTAINERS and not isinstance(value, Tensor | Unread):
+            is_container = type(value) in CONTAINERS
+            if not is_container and not isinstance(value, Tensor | Unread):
                 continue
             if type(key) is not str:
                 key = str(key if type(key) is int else len(self._seen))
-            if isinstance(value, Tensor | Unread):
+            if not is_container:
                 group.leaves[key] = value
             elif is_tensor(value):
                 self._tensors.spend(1)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from initaudit.formats.pytorch.pickles import Global, Instance, entries_of
 from initaudit.formats.source import InputFile, Span
 from initaudit.formats.stored import StoredTensor, checked_shape
-from initaudit.formats.weights import INTEGER, SHARD, Leaf, Unread
+from initaudit.formats.weights import META, SHARD, Leaf, Unread, stored_as
 from initaudit.model.dtypes import DTYPES
 
 #: Each storage class's dtype and item size.
@@ -32,7 +32,7 @@ STORAGE_TYPES = {
     "QUInt4x2Storage": ("quint4x2", 1),
     "QUInt2x4Storage": ("quint2x4", 1),
 }
-QUANTIZED, META, LAZY = "quantized", "on the meta device, so without values", "not yet materialized"
+QUANTIZED, LAZY = "quantized", "not yet materialized"
 UNREADABLE = {
     "_rebuild_qtensor": QUANTIZED,
     "_rebuild_sparse_tensor": "sparse",
@@ -123,18 +123,16 @@ def _plain(value: Instance, file: InputFile, trainable: bool | None) -> Leaf:
     dtype = storage.dtype
     if value.maker.name == "_rebuild_tensor_v3":
         dtype = rest.pop(2).name if len(rest) > 2 and type(rest[2]) is Global else "no type"
-    shape, strides = (checked_shape(unwrap_size(ints), file.path) for ints in (shape, strides))
-    if dtype not in DTYPES:
-        integer = "int" in dtype or dtype == "bool"
-        return Unread(INTEGER if integer else f"stored as {dtype[:80]}", len(shape), trainable)
-    if len(rest) > 2 and entries_of(rest[2]).get("neg"):
-        return Unread("stored as a negated view", len(shape), trainable)
+    shape, negated = unwrap_size(shape), len(rest) > 2 and entries_of(rest[2]).get("neg")
+    if negated or dtype not in DTYPES:
+        reason = "stored as a negated view" if negated else stored_as(dtype)
+        return Unread(reason, len(checked_shape(shape, file.path)), trainable)
     return StoredTensor(
         span,
         shape,
         DTYPES[dtype],
         offset,
-        strides,
+        unwrap_size(strides),
         big_endian=storage.big_endian,
         trainable=trainable,
     )

@@ -1,0 +1,86 @@
+"""One op: its rule, its shape, and whether its results are data, integers or known ahead."""
+
+from __future__ import annotations
+
+from initaudit.formats import limits
+from initaudit.formats.onnx import arithmetic, fused, layers, moves, shapes
+from initaudit.formats.onnx.folding import fold
+from initaudit.formats.onnx.rule import Rule
+from initaudit.formats.onnx.schema import FLOAT_TYPES
+from initaudit.formats.onnx.step import Step
+from initaudit.formats.onnx.values import Shape, Value
+from initaudit.model.graph import Op
+
+STANDARD_DOMAINS = ("", "ai.onnx")
+#: By domain and op type.
+RULES = {
+    **dict.fromkeys(STANDARD_DOMAINS, arithmetic.RULES | layers.RULES | moves.RULES),
+    "com.microsoft": fused.RULES,
+}
+OPAQUE = Rule(arithmetic.opaque, None)
+
+_TESTS = "And Equal Greater GreaterOrEqual IsInf IsNaN Less LessOrEqual Not Or Xor"
+_COUNTS = "ArgMax ArgMin NonMaxSuppression NonZero SequenceLength Shape Size"
+_YIELD_INTEGERS = frozenset((*_TESTS.split(), *_COUNTS.split()))
+#: These compute on the integers that stand for floats in a quantized model.
+_QUANTIZED = ("Quantize", "quantize", "Integer", "QLinear")
+
+
+def shape_of(step: Step, rule: Rule) -> Shape | None:
+    """The shape of the first result, if the inputs tell."""
+    find_shape = shapes.RULES.get(step.op_type, rule.shape)
+    return _valid(shapes.attempt(find_shape, step)) if find_shape else None
+
+
+def results(step: Step, rule: Rule) -> list[Value]:
+    """Add the op to our graph. The last value stands for any further outputs."""
+    names, op_type = step.node.get("output", [""]), step.op_type
+    given = [value for value in step.inputs if value is not None]
+    integer = _yields_integers(step, given)
+    if (array := shapes.attempt(fold, step)) is not None:
+        return [Value(array.shape, integer=integer, array=array)]
+    dynamic = op_type not in ("Shape", "Size") and any(value.dynamic for value in given)
+    pieces = shapes.attempt(shapes.split_shapes, step) if op_type == "Split" else None
+    if integer or op_type == "Range":
+        node = _index(step, given) if dynamic else None
+        found = pieces or [step.shape]
+        return [Value(_valid(s), node=node, integer=integer, dynamic=dynamic) for s in found]
+    nodes = rule.translate(step)
+    if isinstance(nodes, list):
+        found = pieces if pieces and len(pieces) == len(nodes) else [step.shape] * len(nodes)
+        return [
+            Value(_valid(s), node=n, dynamic=dynamic) for n, s in zip(nodes, found, strict=True)
+        ]
+    first = Value(step.shape, node=nodes, dynamic=dynamic)
+    if len(names) == 1:
+        return [first]
+    if op_type in ("TopK", "MaxPool", "Dropout"):
+        index = step.emit(Op.INDEX, nodes)
+        return [first, Value(step.shape, node=index, integer=True, dynamic=dynamic)]
+    state = step.shape[1:] if op_type in ("LSTM", "GRU", "RNN") and step.shape else None
+    return [first, Value(state, node=nodes, dynamic=dynamic)]
+
+
+def _valid(shape: Shape | None) -> Shape | None:
+    if shape is None or len(shape) > limits.AXES.most:
+        return None
+    return shape if all(0 <= length < 1 << 256 for length in shape) else None
+
+
+def _yields_integers(step: Step, given: list[Value]) -> bool:
+    if step.op_type in _YIELD_INTEGERS:
+        return True
+    if step.op_type == "Cast":
+        return step.integer("to") not in FLOAT_TYPES
+    if step.op_type in ("CastLike", "Where", "OneHot"):
+        return given[-1].integer
+    if not given or not given[0].integer or any(part in step.op_type for part in _QUANTIZED):
+        return False
+    return all(value.integer for value in given)
+
+
+def _index(step: Step, given: list[Value]) -> int:
+    sources = {value.node: value for value in given if value.dynamic and value.node is not None}
+    if len(sources) == 1 and (only := next(iter(sources.items())))[1].integer:
+        return only[0]
+    return step.emit(Op.INDEX, *sources)
