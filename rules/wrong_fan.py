@@ -3,8 +3,8 @@
 ## What it finds
 
 A std that matches no scheme, but does match He's or LeCun's formula with a slip: a fan-out that
-counts the channels of all groups, a fan-in without the kernel's size, or the variance used as the
-std. It passes where a norm cancels the scale.
+counts the channels of all groups, a fan-in without the kernel's size, the shape of one rank's
+shard, or the variance used as the std. It passes where a norm cancels the scale.
 
 ## Why it matters
 

@@ -103,7 +103,7 @@ def _judge_state(facts: Facts) -> None:
     for layer in facts.layers:
         layer.scheme = closest_scheme(layer)
     gains = [facts.stats[name] for name, vector in facts.vectors.items() if vector.role == "gain"]
-    facts.state = assign_states(facts.layers, facts.signs, gains, trained)
+    facts.state = assign_states(facts.layers, facts.vectors, facts.signs, gains, trained)
 
 
 def _assume_offset_gains(facts: Facts) -> None:

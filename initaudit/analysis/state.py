@@ -28,8 +28,6 @@ TELLING_SIZE = 256
 TELLING_LENGTH = 32
 #: From this size on, a well trained matrix does not pass them.
 CONVINCING_SIZE = 2048
-#: In standard errors. Tens of steps do not take a matrix this far from independent draws.
-FAR_FROM_RANDOM = 40
 #: Orthogonal rows, rounded to bfloat16, still have a spread below this over their number.
 EXACTLY_EQUAL = 1e-4
 
@@ -181,15 +179,19 @@ def saw_training(layers: Sequence[Layer], signs: Mapping[str, Sign], steps: int 
     return 2 * len(learned) > len(telling) > 4 * exact
 
 
-def _blurs_edges(body: Sequence[Layer], signs: Mapping[str, Sign]) -> bool:
-    """Whether a sharp edge shows that a layer took no part; the first few steps leave all sharp."""
-    inner = [x for x in body if x.role != "head" and x.kind != "embedding"]
-    edges = [uniform_edge(x.part_stats[0]) for x in inner]
-    return (
-        Sign.EXACT in signs.values()
-        or 4 * edges.count(True) <= len(edges)
-        or any(irregularity(x.part_stats[0]) > FAR_FROM_RANDOM for x in inner)
-    )
+def _edges_tell_from(
+    body: Sequence[Layer], vectors: Mapping[str, Vector], signs: Mapping[str, Sign]
+) -> int:
+    """The node from which on a sharp edge shows that a layer took no part in training.
+
+    The first few steps leave most edges sharp. Then only what follows every sign of them is new.
+    """
+    inner = [x for x in body if x.role != "head" and x.tensor.size >= CONVINCING_SIZE]
+    sharp = sum(bool(uniform_edge(x.part_stats[0])) for x in inner)
+    if Sign.EXACT in signs.values() or 4 * sharp <= len(inner):
+        return 0
+    moved = [vectors[name].node for name, sign in signs.items() if sign is Sign.MOVED]
+    return max([0, *moved, *(x.node or 0 for x in body if _learned(x))])
 
 
 def _is_untouched(layer: Layer, signs: Mapping[str, Sign], clear: bool, blurs: bool) -> bool:
@@ -210,12 +212,18 @@ def _is_untouched(layer: Layer, signs: Mapping[str, Sign], clear: bool, blurs: b
     if layer.role == "adapter":
         return sharp or (clear and irregularity(stats) < 4)
     if stats.size < CONVINCING_SIZE:
-        return sharp and layer.scheme is not None and (clear or bool(own))
+        return (
+            sharp and layer.scheme is not None and (clear or (bool(own) and layer.role == "head"))
+        )
     return sharp or (clear and not own and layer.scheme is not None and irregularity(stats) < 4)
 
 
 def assign_states(
-    layers: Sequence[Layer], signs: Mapping[str, Sign], gains: Sequence[Stats], trained: bool
+    layers: Sequence[Layer],
+    vectors: Mapping[str, Vector],
+    signs: Mapping[str, Sign],
+    gains: Sequence[Stats],
+    trained: bool,
 ) -> str:
     """Set each layer's state, and return the model's."""
     body = [x for x in layers if x.role != "adapter" and x.tensor.size >= TELLING_SIZE]
@@ -225,9 +233,9 @@ def assign_states(
             x.role == "head" and signs.get(b) is Sign.EXACT for x in layers for b in x.biases
         )
         clear = new_head and min(stats.std for stats in gains) > WELL_TRAINED_GAINS
-    blurs = clear or (trained and _blurs_edges(body, signs))
+    first = _edges_tell_from(body, vectors, signs) if trained and not clear else 0
     for layer in layers:
-        learned = trained and not _is_untouched(layer, signs, clear, blurs)
+        learned = trained and not _is_untouched(layer, signs, clear, (layer.node or 0) >= first)
         if layer.texture in (Texture.NON_FINITE, Texture.GARBAGE):
             # What is left of trained values is worth keeping.
             intact = layer.texture is Texture.NON_FINITE and layer.stats.std > 0

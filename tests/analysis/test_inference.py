@@ -143,3 +143,13 @@ def test_a_new_head_on_a_trained_body_is_normal():
     report = initaudit.audit(net)
     assert [layer["state"] for layer in report.to_dict()["layers"]] == ["trained"] * 3 + ["fresh"]
     assert report.ok
+
+
+@pytest.mark.parametrize(
+    "spec", ["transformer-gelu-pre-d3-w64:default", "cnn-relu-resbn-d8-w32:default"]
+)
+def test_a_few_steps_leave_no_layer_looking_untrained(spec):
+    net = networks.build(spec)
+    train.train(net, networks.Spec.parse(spec).family, "adam", 1e-3, 4)
+    report = initaudit.audit(net)
+    assert (report.to_dict()["state"], report.ok) == ("trained", True)
