@@ -14,8 +14,8 @@ from pathlib import Path
 from unittest import mock
 
 from initaudit.cli.command import run
-from initaudit.lint.compare_pages import PAGES
 from initaudit.lint.registry import built_in_rules, documented_rules
+from initaudit.lint.registry_pages import PAGES
 
 ROOT = Path(__file__).parents[1]
 _TRANSCRIPT = re.compile(r"(?ms)^```console\n\$ (.*?)\n.*?^```$")

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import importlib
 import os
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from initaudit.auditor import Auditor, FixRequest
 from initaudit.errors import UsageError
@@ -19,6 +18,9 @@ from initaudit.probe.distributed import collectively
 from initaudit.report import MODULES, json_report, wording
 from initaudit.report.outcome import Change, Outcome, Run
 from initaudit.subject import Subject
+
+if TYPE_CHECKING:
+    from initaudit.probe.distributed.ranks import Ranks
 
 StrPath = str | os.PathLike[str]
 
@@ -97,10 +99,14 @@ class Report:
         return fragment(self.outcome)
 
 
-def _report(work: Callable[[Subject], Outcome], subject: Subject) -> Report:
-    """Every rank that holds a part of the model gets the same one."""
-    live, inputs = subject.live, subject.example_inputs
-    return Report(collectively(live, inputs, lambda ranks: work(subject._replace(ranks=ranks))))
+def _report(work: Callable[..., Outcome], *subjects: Subject) -> Report:
+    """Where ranks hold a subject between them, one does the work and all get its outcome."""
+
+    def task(held: Sequence[Ranks | None]) -> Outcome:
+        return work(*(one._replace(ranks=ranks) for one, ranks in zip(subjects, held, strict=True)))
+
+    models = [subject.live for subject in subjects]
+    return Report(collectively(models, subjects[0].example_inputs, task))
 
 
 def audit(
@@ -130,19 +136,22 @@ def audit(
 
     Raises ``InitauditError`` if the model cannot be audited.
     """
-    arguments = parse_arguments(
-        activation=activation,
-        exact_rank=exact_rank,
-        select=select,
-        ignore=ignore,
-        fail_on=fail_on,
-        **settings,
-    )
-    earlier = None if compare is None else Subject.of(compare)
-    accepted = Path(baseline) if baseline else True
-    auditor = Auditor(Projects(config), arguments, accepted, earlier, details)
+
+    def work(subject: Subject, earlier: Subject | None = None) -> Outcome:
+        arguments = parse_arguments(
+            activation=activation,
+            exact_rank=exact_rank,
+            select=select,
+            ignore=ignore,
+            fail_on=fail_on,
+            **settings,
+        )
+        accepted = Path(baseline) if baseline else True
+        return Auditor(Projects(config), arguments, accepted, earlier, details).audit(subject)
+
     subject = Subject.of(model)._replace(example_inputs=example_inputs, probe=probe, device=device)
-    return _report(auditor.audit, subject)
+    earlier = [] if compare is None else [Subject.of(compare)]
+    return _report(work, subject, *earlier)
 
 
 def reinitialize(
@@ -165,6 +174,9 @@ def reinitialize(
     subject = Subject.of(module)._replace(example_inputs=example_inputs)
     if not subject.is_module:
         raise UsageError("reinitialize needs a torch module; `initaudit --fix` repairs a file")
-    auditor = Auditor(Projects(config), parse_arguments(**settings))
-    request = FixRequest(scheme, values.texts(reinit), seed, dry_run)
-    return _report(partial(auditor.fix, request=request), subject)
+
+    def work(subject: Subject) -> Outcome:
+        request = FixRequest(scheme, values.texts(reinit), seed, dry_run)
+        return Auditor(Projects(config), parse_arguments(**settings)).fix(subject, request)
+
+    return _report(work, subject)

@@ -108,7 +108,7 @@ class Auditor:
             if earlier.code or earlier.is_module:
                 earlier = earlier._replace(example_inputs=subject.example_inputs)
             old = self._load(earlier).model
-            before = engine.check(old, settings, self._progress)
+            before = engine.check(old, settings, self._progress, scanner=earlier.scanner)
             comparison, found = compare(old, before, loaded.model, result, self._progress)
             found = engine.apply_settings(found, settings)
             comparison = comparison._replace(new=found + comparison.new)

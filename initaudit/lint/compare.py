@@ -9,9 +9,9 @@ from initaudit.analysis.reparametrized import fold
 from initaudit.analysis.scan import Progress
 from initaudit.analysis.threads import run_all
 from initaudit.lint.baseline import keys, unknown
-from initaudit.lint.compare_pages import OVERWRITTEN, UNCHANGED
 from initaudit.lint.compare_values import MOSTLY_KEPT, Relation, relate
 from initaudit.lint.findings import Finding, Severity
+from initaudit.lint.registry_pages import OVERWRITTEN, UNCHANGED
 from initaudit.lint.result import Result
 from initaudit.model.network import Model
 from initaudit.model.tensor import ArrayTensor, Tensor

@@ -83,7 +83,7 @@ def _is(layer: nn.Module | None, *kinds: str) -> bool:
     return any(name in kinds for name in names)
 
 
-def _first_layer(module: nn.Module) -> Any:
+def first_layer(module: nn.Module) -> Any:
     kinds = ("Linear", "Embedding", *SEQUENCE_LAYERS, *CONVOLUTIONS)
     return next((layer for layer in module.modules() if _is(layer, *kinds)), None)
 
@@ -100,7 +100,7 @@ def _vocabulary(module: nn.Module) -> int:
 
 def prepare(module: nn.Module, example: Any, vocabulary: int | None = None) -> Batch:
     """``example_inputs`` as arguments, with a dummy tensor in place of each ``InputSpec``."""
-    first = _first_layer(module)
+    first = first_layer(module)
     floats = (p.dtype for p in module.parameters() if p.is_floating_point() and p.itemsize > 1)
     usual = next(floats, torch.float32)
     seeds = iter(range(1 << 30))
@@ -139,7 +139,7 @@ def _stated_sides(module: nn.Module, axes: int) -> Iterator[tuple[int, ...]]:
 
 def guess_inputs(module: nn.Module, *, probe: bool) -> list[tuple[InputSpec, ...]]:
     """Inputs that the first layer would take, the likeliest first."""
-    layer = _first_layer(module)
+    layer = first_layer(module)
     rows = ROWS if probe else TRACE_ROWS
     if _is(layer, "Embedding"):
         ids = InputSpec((rows, TOKENS), "int64")

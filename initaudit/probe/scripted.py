@@ -7,7 +7,7 @@ import warnings
 from dataclasses import replace
 from typing import Any
 
-import torch
+from torch.jit._serialization import load  # no longer exported as torch.jit.load
 
 from initaudit.formats import limits
 from initaudit.formats.archive import Archive
@@ -55,7 +55,7 @@ def probe_scripted(model: Model, example_inputs: Any, device: Device) -> Model:
     _check_code(file)
     try:
         with warnings.catch_warnings(action="ignore"):
-            module = torch.jit.load(file.path, "cpu")  # type: ignore[no-untyped-call]
+            module = load(file.path, "cpu")  # type: ignore[no-untyped-call]
     except RuntimeError as error:
         cause = str(error).strip().partition("\n")[0]
         raise file.error(f"cannot be loaded by this torch: {cause}") from error

@@ -127,11 +127,9 @@ def legend(result: Result, shown: int) -> str:
 
 def draw(result: Result, fold: bool = True) -> str:
     """The table as text, without the columns in which nothing is known."""
-    from tabulate import tabulate  # slow to import, and a passing hook prints no table
-
     shown = rows(result, fold)
     used = [i for i in range(len(HEADERS)) if any(row[i].strip("-") for row in shown)]
-    # As a plain row, the heading gets no padding, which would cost twenty columns.
-    cells = [[row[i] for i in used] for row in (HEADERS, *shown)]
-    table = tabulate(cells, tablefmt="plain", disable_numparse=True)
-    return f"{table}\n{legend(result, len(shown))}".rstrip()
+    table = [HEADERS, *shown]
+    widths = {i: max(len(row[i]) for row in table) for i in used}
+    lines = ["  ".join(row[i].ljust(widths[i]) for i in used).rstrip() for row in table]
+    return "\n".join([*lines, legend(result, len(shown))]).rstrip()

@@ -14,9 +14,12 @@ from initaudit.analysis.scan import scan
 from initaudit.api import Report, audit
 from initaudit.errors import InitauditError, UsageError
 from initaudit.lint.findings import Finding, Severity
+from initaudit.lint.registry_pages import COLLAPSE
+from initaudit.probe.batch import first_layer
 from initaudit.probe.distributed.ranks import Ranks, holders
+from initaudit.probe.distributed.team import Team
 from initaudit.probe.live import read_state_dict
-from initaudit.training.collapse import Alert, new_alerts
+from initaudit.training.collapse import Alert, new_alerts, suspects
 from initaudit.training.readings import Reading, charts
 from initaudit.training.watch import Watch
 from initaudit.training.weights import suppressed_channels, weight_ranks
@@ -78,13 +81,13 @@ class Monitor:
         self.audit = audit(model, example_inputs, **options)
         self._layers, self._norms = _weighted(model)
         if not self.audit.ok:
-            self._complain(f"The audit before training failed.\n{self.audit}")
+            self._complain(f"The audit before training failed.\n{self.audit}", stacklevel=2)
         self.before_step()
 
-    def _complain(self, message: str) -> None:
+    def _complain(self, message: str, stacklevel: int) -> None:
         if self._stop:
             raise TrainingStoppedError(message)
-        warnings.warn(message, TrainingWarning, stacklevel=4)
+        warnings.warn(message, TrainingWarning, stacklevel=stacklevel + 1)
 
     def step(self) -> Reading | None:
         """Count one step. Returns its reading, if one was due."""
@@ -97,7 +100,8 @@ class Monitor:
         if self._watch is None and (not self.readings or (self.steps + 1) % self._every == 0):
             names = list(self._layers)
             places = np.linspace(0, len(names) - 1, min(len(names), WATCHED_LAYERS)).round()
-            self._watch = Watch({names[int(i)]: self._layers[names[int(i)]] for i in places})
+            layers = {names[int(i)]: self._layers[names[int(i)]] for i in places}
+            self._watch = Watch(layers, first_layer(self._model))
 
     def after_step(self) -> Reading | None:
         """The first half of ``step``."""
@@ -106,7 +110,7 @@ class Monitor:
         self.close()
         if watch is None:
             return None
-        members = holders(self._model)
+        members = holders(self._model)  # first, as it makes FSDP2 show its shards
         weights = {
             key: parameter
             for key, parameter in self._model.named_parameters(remove_duplicate=False)
@@ -115,20 +119,26 @@ class Monitor:
             or ("weight_" in key and parameter.ndim == 2)
         }
         read = partial(self._read, watch, weights)
-        self.readings.append(Ranks(members, weights, None).run(read) if members else read(None))
+        if members:
+            team = Team(members)
+            self.readings.append(team.run(partial(read, Ranks(team, weights, None))))
+        else:
+            self.readings.append(read(None))
         alerts = new_alerts(self.readings, self.alerts)
         self.alerts += alerts
         if alerts:
-            self._complain(" ".join(alert.message for alert in alerts))
+            self._complain(" ".join(alert.message for alert in alerts), stacklevel=3)
         return self.readings[-1]
 
     def _read(self, watch: Watch, weights: dict[str, Any], ranks: Ranks | None) -> Reading:
         tensors = (ranks.read(False, None, {}) if ranks else read_state_dict(weights)).tensors
         gains = {key: tensors.pop(key) for key in self._norms if key in tensors}
-        shares, exact = weight_ranks(tensors, ranks.scan if ranks else scan)
+        exact, bounds = weight_ranks(
+            tensors, ranks.scan if ranks else scan, suspects(self.readings)
+        )
         outputs = next((len(layer.weight) for layer in reversed(self._layers.values())), 1)
         measures = watch.measures(outputs)
-        return Reading(self.steps, shares, exact, suppressed_channels(gains), **measures)
+        return Reading(self.steps, exact, bounds, suppressed_channels(gains), **measures)
 
     def close(self) -> None:
         """Remove the hooks, which are only there during a step that gets a reading."""
@@ -140,8 +150,7 @@ class Monitor:
         """The audit at step zero, with the alerts among its findings and the history as charts."""
         outcome = self.audit.outcome
         found = [
-            Finding("training-collapse", Severity.ERROR, alert.layers, alert.message)
-            for alert in self.alerts
+            Finding(COLLAPSE, Severity.ERROR, alert.layers, alert.message) for alert in self.alerts
         ]
         result = replace(outcome.result, findings=found + outcome.result.findings)
         return Report(outcome._replace(result=result, history=charts(self.readings)))

@@ -12,9 +12,9 @@ class Reading(NamedTuple):
     """One step's measures, each by layer in the order of depth. Ranks are shares of the most."""
 
     step: int
-    #: Exact for the matrices in ``exact``, else a lower bound. NaN if the weight is not finite.
+    #: Of the few matrices that may be the lowest, and NaN for any that is not finite.
     weight_rank: dict[str, float]
-    exact: frozenset[str]
+    weight_rank_at_least: dict[str, float]
     suppressed_channels: dict[str, float]
     #: These three describe a layer's input.
     representation_rank: dict[str, float]
@@ -23,6 +23,11 @@ class Reading(NamedTuple):
     #: RMS of the weight's gradient.
     gradient: dict[str, float]
 
+    @property
+    def gradient_first_to_last(self) -> float | None:
+        gradients = list(self.gradient.values())
+        return gradients[0] / gradients[-1] if len(gradients) > 1 and gradients[-1] else None
+
     def scalars(self) -> dict[str, float]:
         """The worst layer's value of each measure, for a logger."""
         found = {
@@ -30,9 +35,8 @@ class Reading(NamedTuple):
             for name, (_, worst, _) in MEASURES.items()
             if getattr(self, name)
         }
-        gradients = list(self.gradient.values())
-        if gradients and gradients[-1]:
-            found["initaudit/gradient_first_to_last"] = gradients[0] / gradients[-1]
+        if self.gradient_first_to_last is not None:
+            found["initaudit/gradient_first_to_last"] = self.gradient_first_to_last
         return found
 
 
@@ -43,7 +47,7 @@ class Measure(NamedTuple):
 
 
 MEASURES = {
-    "weight_rank": Measure("Effective rank of weights, at least (share of the dimension)", min),
+    "weight_rank": Measure("Effective rank of the lowest weights (share of the dimension)", min),
     "representation_rank": Measure("Effective rank of layer inputs (share of the most)", min),
     "signal": Measure("Varying part of layer inputs (share of their RMS)", min, log=True),
     "dead_units": Measure("Dead units in layer inputs (share)", max),
@@ -51,7 +55,7 @@ MEASURES = {
     "gradient": Measure("Weight gradients (RMS)", min, log=True),
 }
 #: A chart shows this many layers, the worst at the last reading.
-CURVES = 8
+CURVES = 6
 
 
 def charts(readings: Sequence[Reading]) -> list[Curves]:

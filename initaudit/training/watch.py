@@ -43,14 +43,15 @@ class _InputHook:
 class Watch:
     """Measures the inputs and weight gradients of some layers, given in the order of depth."""
 
-    def __init__(self, layers: Mapping[str, Any]) -> None:
+    def __init__(self, layers: Mapping[str, Any], first: nn.Module | None) -> None:
+        """The input of ``first`` is the data, which is not watched."""
         self._names = list(layers)
         self._inputs: dict[str, tuple[Meter, torch.Tensor]] = {}
         self._gradients: dict[str, Meter] = {}
         self._handles = [
             layer.register_forward_pre_hook(_InputHook(self, name))
-            for name, layer in list(layers.items())[1:]  # the first may read the data itself
-            if not isinstance(layer, torch.jit.ScriptModule)
+            for name, layer in layers.items()
+            if layer is not first and not isinstance(layer, torch.jit.ScriptModule)
         ]
         self._handles += [
             layer.weight.register_post_accumulate_grad_hook(partial(self._see_gradient, name))

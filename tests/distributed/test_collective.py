@@ -63,6 +63,14 @@ def test_a_model_that_has_run_and_its_state_dict(ranks):
         assert {rule for rule, _ in state_dict} == {rule for rule, _ in twin}
 
 
+def test_a_sharded_model_is_compared_with_its_sharded_past(ranks):
+    assert all(rank["compared"] == [["2.weight", "rescaled"]] for rank in ranks)
+
+
+def test_only_the_first_rank_reads_files(ranks):
+    assert all(rank["only_the_first_rank_has_the_settings"] for rank in ranks)
+
+
 def test_an_unwrapped_model_is_audited_by_one_rank_alone(ranks):
     assert ranks[0]["unwrapped"]
 

@@ -3,6 +3,7 @@
 Usage: python -m tests.distributed.world RANK SIZE FOLDER
 """
 
+import copy
 import json
 import os
 import sys
@@ -167,6 +168,20 @@ def one_rank_raises():
 
 
 @case
+def compared():
+    model = fsdp(network())
+    before = copy.deepcopy(model.state_dict())
+    model[2].weight.detach().mul_(2)
+    report = initaudit.audit(model, compare=before).to_dict()["comparison"]
+    return [[x["name"], x["change"]] for x in report["tensors"] if x["change"] != "unchanged"]
+
+
+@case
+def only_the_first_rank_has_the_settings():
+    return initaudit.audit(fsdp(network()), config=False if RANK == 0 else "absent.toml").ok
+
+
+@case
 def monitor():
     model = fsdp(network())
     plain = network()
@@ -175,7 +190,10 @@ def monitor():
         watching = initaudit.Monitor(one, EXAMPLE)
         one(*EXAMPLE).square().mean().backward()
         readings.append(watching.step())
-    return [[reading.weight_rank, reading.signal, list(reading.gradient)] for reading in readings]
+    return [
+        [reading.weight_rank_at_least, reading.signal, list(reading.gradient)]
+        for reading in readings
+    ]
 
 
 @case

@@ -30,6 +30,7 @@ def test_a_file_is_audited_without_the_heavy_imports():
     loaded = set(run("xavier.safetensors", command=patched(spy)).stderr.split())
     assert "numpy" in loaded
     assert not loaded & {"torch", "onnx", "onnxruntime", "ml_dtypes", "xml", "initaudit.fix.plan"}
+    assert "importlib.metadata" not in loaded
 
 
 def test_importing_the_package_loads_no_numpy():

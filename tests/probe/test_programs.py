@@ -9,6 +9,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.jit._script import script
+from torch.jit._trace import trace
 
 from initaudit import formats
 from initaudit.errors import ReadError, UsageError
@@ -174,7 +176,7 @@ def test_torchscript_is_probed_in_training_mode(tmp_path, traced):
     torch.manual_seed(0)
     layers = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(True), nn.Flatten(), nn.Linear(16, 3)
     module, x = nn.Sequential(*layers).eval(), 5 * torch.randn(6, 3, 4, 4)
-    (torch.jit.trace(module, x) if traced else torch.jit.script(module)).save(tmp_path / "m.pt")
+    (trace(module, x) if traced else script(module)).save(tmp_path / "m.pt")
     found = probe_file(formats.read(tmp_path / "m.pt"), (x,), "cpu")
     live = read_module(module, (x,), probe=True, device="cpu")
     assert found.measurements.first_loss == pytest.approx(live.measurements.first_loss)
@@ -186,7 +188,7 @@ def test_torchscript_is_probed_in_training_mode(tmp_path, traced):
 
 
 def test_torchscript_input_is_guessed(tmp_path):
-    torch.jit.script(mlp()).save(tmp_path / "m.pt")
+    script(mlp()).save(tmp_path / "m.pt")
     assert probe_file(formats.read(tmp_path / "m.pt")).graph.nodes[0].shape == (64, 16)
 
 
@@ -209,7 +211,7 @@ class Saving(nn.Linear):
 @pytest.mark.parametrize(("kind", "word"), [(Restoring, "__setstate__"), (Saving, "save")])
 def test_torchscript_with_load_hooks_or_file_access_is_refused(tmp_path, monkeypatch, kind, word):
     monkeypatch.chdir(tmp_path)
-    torch.jit.script(nn.Sequential(nn.Linear(4, 4), kind(4, 4))).save("m.pt")
+    script(nn.Sequential(nn.Linear(4, 4), kind(4, 4))).save("m.pt")
     with pytest.raises(ReadError, match=f"uses {word}"):
         probe_file(formats.read(tmp_path / "m.pt"))
     assert not (tmp_path / "ran").exists()

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.jit._script import script
 
 from initaudit.errors import ModelCodeError, UsageError
 from initaudit.model.graph import Op
@@ -205,7 +206,7 @@ def test_slices_match_torch(start, length):
 
 
 def test_a_scripted_submodule_is_traced():
-    inner = torch.jit.script(nn.Sequential(nn.Linear(4, 4), nn.Tanh()))
+    inner = script(nn.Sequential(nn.Linear(4, 4), nn.Tanh()))
     graph = read_module(nn.Sequential(inner, nn.Linear(4, 2)), (torch.randn(3, 4),)).graph
     names = {graph.nodes[node].attrs.get("name") for node in ancestors(graph)}
     assert {"0.0.weight", "tanh", "1.weight"} <= names

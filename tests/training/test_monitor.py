@@ -1,6 +1,7 @@
 """The monitor in a plain loop, on runs that really train or collapse."""
 
 import copy
+import inspect
 import math
 import pickle
 
@@ -10,6 +11,7 @@ from torch import nn
 
 from initaudit import Monitor
 from initaudit.errors import UsageError
+from initaudit.lint.registry import documented_rules
 from initaudit.report import MODULES
 from initaudit.training.monitor import TrainingStoppedError, TrainingWarning
 from tests.training.runs import CLASSES, WIDTH, classifier, data, train
@@ -47,6 +49,43 @@ def test_it_catches_a_run_that_collapses(optimizer, options, kind):
     assert not report.ok
     assert "Dead units in layer inputs" in report.render("html")
     assert all("Step " in report.render(output_format) for output_format in MODULES)
+
+
+class Characters(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = nn.Embedding(128, 32), nn.Linear(64, 128)
+        self.lstm = nn.LSTM(32, 64, 2, batch_first=True)
+
+    def forward(self, ids):
+        return self.head(self.lstm(self.table(ids))[0])
+
+
+def test_it_is_quiet_while_a_language_model_passes_through_its_plateau():
+    torch.manual_seed(0)
+    text, model = torch.tensor(list(inspect.getsource(pickle).encode())) % 128, Characters()
+    monitor, optimizer = Monitor(model, every=50), torch.optim.AdamW(model.parameters(), 3e-3)
+    for _ in range(250):
+        ids = text[torch.randint(len(text) - 33, (8, 1)) + torch.arange(33)]
+        nn.functional.cross_entropy(model(ids[:, :-1]).mT, ids[:, 1:]).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        monitor.step()
+    ranks = [reading.representation_rank["head.weight"] for reading in monitor.readings]
+    assert ranks[0] > 1 / 3 > 2 * ranks[1] < 2 * ranks[-1]
+    assert min(monitor.readings[-1].weight_rank.values()) > 1 / 3
+
+
+def test_it_catches_a_collapse_that_dropout_hides():
+    torch.manual_seed(0)
+    blocks = [nn.TransformerEncoderLayer(WIDTH, 4, 96, batch_first=True) for _ in range(3)]
+    tokens = nn.Unflatten(1, (4, -1)), nn.Linear(WIDTH // 4, WIDTH)
+    model = nn.Sequential(*tokens, *blocks, nn.Flatten(), nn.Linear(4 * WIDTH, CLASSES))
+    monitor = Monitor(model, (data(8)[0],), every=25)
+    with pytest.warns(TrainingWarning, match="the gradient has fallen"):
+        losses = train(model, torch.optim.AdamW(model.parameters(), 0.1), 125, monitor)
+    assert sum(losses[-20:]) / 20 > 0.95 * math.log(CLASSES)
+    assert monitor.report().findings[0].rule in documented_rules()
 
 
 def test_it_stops_the_run_if_asked():

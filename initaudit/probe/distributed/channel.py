@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from datetime import timedelta
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -20,6 +22,15 @@ class LostRankError(InitauditError):
     """A rank's process ended, or did not answer in time."""
 
 
+def _timeout() -> timedelta | None:
+    """That of the default group, which torch has no public way to tell."""
+    world: Any = dist.group.WORLD
+    with suppress(AttributeError, LookupError, RuntimeError):
+        timeout: timedelta = world._get_backend(world._device_types[0]).options._timeout
+        return timeout
+    return None
+
+
 class Channel:
     """Ranks are named by their number in the default group. The lowest leads."""
 
@@ -32,7 +43,7 @@ class Channel:
             some = len(members) < dist.get_world_size()
             with self._guarded():
                 group = dist.new_group(
-                    list(members), backend="gloo", use_local_synchronization=some
+                    list(members), _timeout(), backend="gloo", use_local_synchronization=some
                 )
             self._known[members] = group
 
@@ -41,7 +52,7 @@ class Channel:
         try:
             yield
         except RuntimeError as error:
-            cause = str(error).partition("\n")[0]
+            cause = re.sub(r"^\[.*?\] |(\. |\n)(?s:.*)", "", str(error))  # without gloo's advice
             error.__traceback__ = None  # its frames would keep the group's sockets open
             if self.members in self._known:  # closing them frees whoever waits for this rank
                 dist.destroy_process_group(self._known.pop(self.members))

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import io
 import pickle
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch.distributed as dist
@@ -16,21 +15,19 @@ from torch import nn
 from initaudit.analysis.partial import merge
 from initaudit.analysis.scan import Progress, Request, scan
 from initaudit.analysis.statistics import Stats, condense
-from initaudit.errors import InitauditError, UsageError
+from initaudit.errors import UsageError
 from initaudit.model.dtypes import Array
 from initaudit.model.network import Model, Shard
 from initaudit.model.tensor import Tensor
-from initaudit.probe.distributed.channel import Channel, LostRankError
 from initaudit.probe.distributed.pieces import Bounds, Piece, all_of, lengths, rows_around, within
+from initaudit.probe.distributed.team import Team
 from initaudit.probe.distributed.worker import Worker
 from initaudit.probe.tensors import is_sharded
-
-T = TypeVar("T")
 
 
 def holders(live: Any) -> tuple[int, ...]:
     """The ranks that hold a module or state dict together; none if this process holds it alone."""
-    if not dist.is_initialized():
+    if live is None:
         return ()
     modules = list(live.modules()) if isinstance(live, nn.Module) else []
     if any(type(module).__name__ == "FullyShardedDataParallel" for module in modules):
@@ -58,8 +55,13 @@ class Spread(Tensor):
         #: One rank for each distinct block, in the order of the blocks.
         self.owners = owners
 
+    @property
+    def is_at_hand(self) -> bool:
+        """Whether the leader holds all of it."""
+        return self.own.bounds == all_of(self.own.axes)
+
     def chunks(self, start: int, stop: int, size: int) -> Iterator[Array]:
-        if len(self.owners) == 1:
+        if self.is_at_hand:
             yield from map(self.own.to_host, self.own.chunks(start, stop, size))
             return
         for first in range(start, stop, size):
@@ -98,73 +100,29 @@ def _slabs(tensor: Spread) -> list[Shard]:
     return [Shard(rank, (span, *rest)) for (rank, _), span in spans if span[0] < span[1]]
 
 
-def _as_shared(error: BaseException, rank: int) -> InitauditError:
-    """An error in a form that pickles, and that tells every rank where it arose."""
-    if isinstance(error, InitauditError):
-        told = str(error).startswith("rank ")
-        return type(error)(str(error) if told else f"rank {rank}: {error}")
-    return InitauditError(f"rank {rank}: {type(error).__name__}: {error}")
-
-
 class Ranks:
-    """Every member makes one and calls ``run``. The other methods are the leader's."""
+    """Every member makes one for each distributed model. Only the leader calls its methods."""
 
-    def __init__(self, members: tuple[int, ...], live: Any, example_inputs: Any) -> None:
-        self._channel = Channel(members)
-        self._worker = Worker(self._channel, live, example_inputs)
-        self._turn = threading.Lock()
-
-    def run(self, task: Callable[[Ranks], T]) -> T:
-        """The task's result, or its error, on every rank."""
-        channel = self._channel
-        if channel.leads:
-            try:
-                result = task(self)
-                packed = pickle.dumps(result)
-            except LostRankError:
-                raise
-            except BaseException as error:
-                channel.announce(("failed", _as_shared(error, channel.rank)))
-                raise
-            channel.announce(("done", packed))
-            return result
-        while (message := channel.announce())[0] not in ("done", "failed"):
-            channel.collect(self._attempt(*message))
-        if message[0] == "failed":
-            raise message[1]
-        shared: T = pickle.loads(message[1])
-        return shared
-
-    def _attempt(self, method: str, arguments: bytes) -> Any:
-        try:
-            return self._worker.perform(method, arguments)
-        except LostRankError:
-            raise
-        except Exception as error:
-            return _as_shared(error, self._channel.rank)
+    def __init__(self, team: Team, live: Any, example_inputs: Any) -> None:
+        self._members = team.channel.members
+        self._worker = Worker(team.channel, live, example_inputs)
+        self._perform = team.offer(self._worker.perform)
 
     def call(self, method: str, *arguments: Any) -> list[Any]:
         """Run a method of every rank's ``Worker``, and return the answers in rank order."""
-        message = method, _Packer(arguments).buffer.getvalue()
-        with self._turn:
-            self._channel.announce(message)
-            answers = self._channel.collect(self._attempt(*message))
-        for answer in answers:
-            if isinstance(answer, InitauditError):
-                raise answer
-        return answers
+        return self._perform(method, _Packer(arguments).buffer.getvalue())
 
     def read(self, probe: bool, device: Any, replacements: Mapping[str, Tensor]) -> Model:
         """The whole model, with the graph that the leader traced."""
         surveys = self.call("survey", probe, device, dict(replacements))
         shapes = [{key: shape for key, (shape, _) in survey.items()} for survey in surveys]
-        for rank, found in zip(self._channel.members, shapes, strict=True):
+        for rank, found in zip(self._members, shapes, strict=True):
             if odd := sorted(found.items() ^ shapes[0].items()):
                 raise UsageError(f"rank {rank} holds another model than the first: see {odd[0][0]}")
         model, replicated = self._worker.model, []
         for key, piece in self._worker.pieces.items():
             holding: dict[Bounds, list[int]] = {}
-            for rank, survey in zip(self._channel.members, surveys, strict=True):
+            for rank, survey in zip(self._members, surveys, strict=True):
                 if all(lengths(bounds := survey[key][1])):
                     holding.setdefault(bounds, []).append(rank)
             owners = [Shard(holding[bounds][0], bounds) for bounds in sorted(holding)]
@@ -202,8 +160,9 @@ class Ranks:
     def _at_hand(request: Request) -> Request:
         """A tensor that the leader holds whole is read on its device."""
         tensor = request.tensor
-        whole = isinstance(tensor, Spread) and len(tensor.owners) == 1
-        return request._replace(tensor=tensor.own) if whole else request  # type: ignore[attr-defined]
+        if isinstance(tensor, Spread) and tensor.is_at_hand:
+            return request._replace(tensor=tensor.own)
+        return request
 
     def _scan_shards(self, request: Request) -> list[Stats] | None:
         """None unless the tensor is sharded, or computed value by value from one that is."""
@@ -216,7 +175,7 @@ class Ranks:
         if slabs is not source.owners:
             self.call("stage", source.key, source.owners, slabs)
         answers = self.call("reduce", source.key, slabs, _Packer(request).buffer.getvalue())
-        by_rank = dict(zip(self._channel.members, answers, strict=True))
+        by_rank = dict(zip(self._members, answers, strict=True))
         found = [by_rank[rank] for rank, _ in slabs]
         return [
             condense(merge([partials[part] for partials in found if part in partials]))

@@ -1,7 +1,8 @@
-"""The manual pages of the two rules that need an earlier checkpoint, and so are no rule files."""
+"""The manual pages of the rules that need more than one state of a model, so are no rule files."""
 
 OVERWRITTEN = "overwritten-weights"
 UNCHANGED = "unchanged-layer"
+COLLAPSE = "training-collapse"
 
 PAGES = {
     OVERWRITTEN: """\
@@ -33,4 +34,18 @@ warning. Trained layers are often frozen on purpose, so for them it is a note.
 
 Check that the layer's parameters require a gradient, that the optimizer was given them, and that
 nothing detaches its output.""",
+    COLLAPSE: """\
+The model collapsed while it trained.
+
+Only the training monitor raises it, one finding for each of its alerts. Settings do not change it.
+
+## Why it matters
+
+Once the units are dead, the rank is gone or no gradient reaches the first layers, the output no
+longer depends on the input, and further steps seldom bring it back.
+
+## The fix
+
+Go back to a checkpoint from before the alert. Lower the learning rate or the weight decay, or warm
+up for longer.""",
 }
