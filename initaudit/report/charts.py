@@ -13,15 +13,15 @@ from initaudit.report.wording import figure
 _LEFT, _RIGHT, _TOP, _BOTTOM = 56.0, 12.0, 10.0, 24.0
 _MOST_TICKS = 5
 _MOST_DOTS = 80
-_COLORS = 6
+_COLORS = 8
 _LONGEST_LABEL = 32
 WIDE, SMALL = (520, 220), (300, 150)
 
 
 class Mark(NamedTuple):
-    """A band behind one x position, which links to a place in the page."""
+    """A band behind some x positions, which links to a place in the page."""
 
-    position: int
+    positions: range
     severity: str
     label: str
     link: str
@@ -43,7 +43,10 @@ class _Axis:
             step = next(unit * times for times in (1, 2, 5, 10) if unit * times >= rough)
         first = math.floor(low / step)
         last = max(math.ceil(high / step), first + 1)
-        self.ticks = {n * step: self._label(n * step) for n in range(first, last + 1)}
+        ticks = [n * step for n in range(first, last + 1)]
+        if log and step == 1 and last - first <= 2:  # too few decades to read a value from
+            ticks += [tick + math.log10(times) for tick in ticks[:-1] for times in (2, 5)]
+        self.ticks = {tick: self._label(tick) for tick in ticks}
         if -math.inf in scaled:
             self.ticks[(first - 1) * step] = "0" if log else "-inf"
         if math.inf in scaled:
@@ -58,7 +61,7 @@ class _Axis:
     def _label(self, tick: float) -> str:
         if not self._log:
             return figure(tick)
-        return f"{10**tick:g}" if abs(tick) < 4 else f"1e{tick:.0f}"
+        return f"{10**tick:g}" if abs(tick) < 4 else f"{10 ** (tick % 1):.0f}e{math.floor(tick)}"
 
     def tick_at(self, tick: float) -> float:
         share = (min(max(tick, self._low), self._high) - self._low) / (self._high - self._low)
@@ -96,10 +99,12 @@ def line_chart(
     marks: Sequence[Mark] = (),
     size: tuple[int, int] = WIDE,
     joined: bool = True,
+    palette: Sequence[str] = (),
 ) -> Markup:
     """Each series has a value, or None, for each label. Empty if there is no value at all.
 
     Without ``joined``, many points are left as dots: a line through them would fill the chart.
+    ``palette`` orders the colours, for charts that share their series, if there are enough.
     """
     known = {
         name: [(index, value) for index, value in enumerate(values) if value is not None]
@@ -110,16 +115,18 @@ def line_chart(
     axis = _Axis([value for points in known.values() for _, value in points], log, size[1])
     slot = (size[0] - _LEFT - _RIGHT) / len(labels)
 
-    shapes, caption = [], [title]
+    shapes, keys = [], []
+    colors = list(palette if 0 < len(palette) <= _COLORS else series)
     for mark in marks:
-        width = max(slot, 2.0)
-        x, height = _LEFT + (mark.position + 0.5) * slot - width / 2, size[1] - _TOP - _BOTTOM
+        width = max(len(mark.positions) * slot, 3.0)
+        middle = mark.positions.start + len(mark.positions) / 2
+        x, height = _LEFT + middle * slot - width / 2, size[1] - _TOP - _BOTTOM
         band = tag("rect", tag("title", mark.label), x=x, y=_TOP, width=width, height=height)
         shapes.append(tag("a", band, href=mark.link, class_=f"band {mark.severity}"))
-    for number, (name, points) in enumerate(known.items()):
+    for name, points in known.items():
         if not points:
             continue
-        color = f"series{number % _COLORS}"
+        color = f"series{colors.index(name) % _COLORS}"
         places = [(_LEFT + (index + 0.5) * slot, axis.at(value)) for index, value in points]
         spots = [f"{x:.1f},{y:.1f}" for x, y in places]
         parts = [tag("polyline", points=" ".join(spots))]
@@ -130,8 +137,10 @@ def line_chart(
                 tip = tag("title", f"{labels[index]}: {name} {figure(value)}")
                 parts.append(tag("circle", tip, cx=x, cy=y, r=2.5))
         shapes.append(tag("g", *parts, class_=color))
-        caption += [" ", tag("span", name, class_=f"key {color}")] if name else []
-    return _figure(caption, size, axis, labels, *shapes)
+        keys += [tag("span", _shortened(name), class_=f"key {color}"), " "] if name else []
+    if marks:
+        keys.append(tag("span", "finding", class_=f"key shade {marks[0].severity}"))
+    return _figure([title, tag("div", *keys)], size, axis, labels, *shapes)
 
 
 def histogram(title: str, detail: Detail) -> Markup:
@@ -140,9 +149,11 @@ def histogram(title: str, detail: Detail) -> Markup:
         return Markup()
     axis = _Axis(list(map(float, detail.histogram)), False, SMALL[1])
     slot = (SMALL[0] - _LEFT - _RIGHT) / len(detail.histogram)
+    # A single outlier must show beside thousands of other values.
+    heights = {i: max(axis.at(0) - axis.at(n), 2.0) for i, n in enumerate(detail.histogram) if n}
     bars = [
-        tag("rect", x=_LEFT + i * slot, y=axis.at(n), width=slot, height=axis.at(0) - axis.at(n))
-        for i, n in enumerate(detail.histogram)
+        tag("rect", x=_LEFT + i * slot, y=axis.at(0) - height, width=slot, height=height)
+        for i, height in heights.items()
     ]
     ends = figure(detail.low), figure(detail.high)
     return _figure([title], SMALL, axis, ends, tag("g", *bars, class_="series0"))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 
 from initaudit.lint.findings import Severity
 from initaudit.lint.result import LayerSummary, Result
@@ -92,6 +92,18 @@ _COLUMNS: dict[str, Callable[[Group], str]] = {
 HEADERS = (*_COLUMNS, "finding")
 
 
+def telling(names: Sequence[str], worst: Mapping[str, Severity], most: int) -> list[int]:
+    """The rows to keep if not all fit: the flagged first, then those nearest to either end."""
+    order = sorted(
+        range(len(names)), key=lambda i: (-worst.get(names[i], -1), min(i, len(names) - 1 - i))
+    )
+    return sorted(order[:most])
+
+
+def cells(group: Group) -> list[str]:
+    return [cell(group) for cell in _COLUMNS.values()]
+
+
 def rows(result: Result, fold: bool = True) -> list[list[str]]:
     """Folding puts layers whose names differ only in an index on one row, flagged ones apart."""
     worst = severities(result)
@@ -102,27 +114,14 @@ def rows(result: Result, fold: bool = True) -> list[list[str]]:
             key = (_pattern(layer.name), layer.activation, layer.state, worst.get(layer.name))
             alike.setdefault(key, []).append(layer)
         groups = list(alike.values())
-    if fold and len(groups) > MOST_ROWS:
-        # Flagged rows are kept first, then those nearest to either end.
-        order = sorted(
-            range(len(groups)),
-            key=lambda i: (-worst.get(groups[i][0].name, -1), min(i, len(groups) - 1 - i)),
-        )
-        groups = [groups[i] for i in sorted(order[:MOST_ROWS])]
-    return [
-        [*(cell(group) for cell in _COLUMNS.values()), str(worst.get(group[0].name, ""))]
-        for group in groups
-    ]
+        groups = [groups[i] for i in telling([one[0].name for one in groups], worst, MOST_ROWS)]
+    return [[*cells(group), str(worst.get(group[0].name, ""))] for group in groups]
 
 
-def legend(result: Result, shown: int) -> str:
-    """What a reader needs to know about a table of ``shown`` rows."""
-    parts = []
-    if any(map(_guessed, result.layers)):
-        parts.append("? marks a guess, which --activation settles.")
-    if shown < len(result.layers):
-        parts.append(f"Rows are folded; --layers all lists all {len(result.layers):,} layers.")
-    return " ".join(parts)
+def legend(result: Result, omissions: str) -> str:
+    """What a reader needs to know about the table."""
+    guess = "? marks a guess, which --activation settles." * any(map(_guessed, result.layers))
+    return f"{guess} {omissions}".strip()
 
 
 def draw(result: Result, fold: bool = True) -> str:
@@ -132,4 +131,6 @@ def draw(result: Result, fold: bool = True) -> str:
     table = [HEADERS, *shown]
     widths = {i: max(len(row[i]) for row in table) for i in used}
     lines = ["  ".join(row[i].ljust(widths[i]) for i in used).rstrip() for row in table]
-    return "\n".join([*lines, legend(result, len(shown))]).rstrip()
+    folded = f"Rows are folded; --layers all lists all {len(result.layers):,} layers."
+    lines.append(legend(result, folded * (len(shown) < len(result.layers))))
+    return "\n".join(lines).rstrip()

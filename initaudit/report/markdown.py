@@ -42,7 +42,7 @@ def _finding(finding: Finding) -> str:
     place = f" in {_prose(wording.some(finding.tensors))}" if finding.tensors else ""
     parts = [f"**{finding.severity}** {_code(finding.rule)}{place}", _prose(finding.message)]
     if finding.suggestion:
-        parts.append(_fenced(finding.suggestion, "python"))
+        parts.append(_fenced(wording.suggestion(finding), "python"))
     return "\n\n".join(parts)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import TYPE_CHECKING, NamedTuple
 
 from initaudit.lint.result import Result
@@ -47,6 +48,8 @@ class Curves(NamedTuple):
     #: By label, a value for each step; None where it was not measured.
     series: Mapping[str, Sequence[float | None]]
     log: bool = False
+    #: By step, what the monitor found wrong with this measure.
+    alerts: Mapping[int, str] = MappingProxyType({})
 
 
 class Outcome(NamedTuple):

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from importlib import resources
+from itertools import groupby
 
 from initaudit.lint.findings import Finding
+from initaudit.lint.registry_pages import COLLAPSE
 from initaudit.lint.result import Detail
 from initaudit.report import charts, depth_plot, layer_table, wording
 from initaudit.report.markup import Markup, join, tag
@@ -14,6 +17,8 @@ from initaudit.report.outcome import Outcome, Run
 from initaudit.version import __version__
 
 _MOST_LINKS = 6
+#: A browser takes many seconds to lay out a longer table.
+_MOST_ROWS = 2000
 _CLOSE_UPS_PER_FINDING = 4
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -40,7 +45,9 @@ class _Section:
 
     def __init__(self, outcome: Outcome, prefix: str) -> None:
         self._outcome, self._result, self._prefix = outcome, outcome.result, prefix
-        self._rows = {layer.name: row for row, layer in enumerate(self._result.layers)}
+        self._names = [layer.name for layer in self._result.layers]
+        shown = layer_table.telling(self._names, layer_table.severities(self._result), _MOST_ROWS)
+        self._rows = {self._names[row]: row for row in shown}
 
     def _link(self, tensor: str) -> str:
         row = self._rows.get(layer_table.layer_of(tensor, self._rows))
@@ -57,15 +64,20 @@ class _Section:
         identity = f"{self._prefix}-finding{number}"
         return tag("article", *parts, id=identity, class_=f"finding {finding.severity}")
 
+    def _marks(self) -> Iterator[charts.Mark]:
+        """A band for each run of failing layers."""
+        before = [one for one in self._result.findings if one.rule != COLLAPSE]
+        worst = layer_table.severities(replace(self._result, findings=before))
+        start = 0
+        for level, run in groupby(self._names, worst.get):
+            names = list(run)
+            if level is not None and level >= self._result.fail_on:
+                positions, link = range(start, start + len(names)), f"#{self._prefix}-layer{start}"
+                yield charts.Mark(positions, str(level), wording.some(names), link)
+            start += len(names)
+
     def _charts(self) -> Markup:
-        layers, names = self._result.layers, list(self._rows)
-        marks = [
-            charts.Mark(
-                self._rows[name], str(level), name, f"#{self._prefix}-layer{self._rows[name]}"
-            )
-            for name, level in layer_table.severities(self._result).items()
-            if name in self._rows and level >= self._result.fail_on
-        ]
+        layers, names, marks = self._result.layers, self._names, list(self._marks())
         flow = {
             "signal": [depth_plot.flow(layer)[0] for layer in layers],
             "gradient": [depth_plot.flow(layer)[1] for layer in layers],
@@ -76,18 +88,31 @@ class _Section:
         }
         title = f"Signal and gradient by depth, {depth_plot.source(self._result)}"
         figures = [
-            charts.line_chart(title, names, flow, marks=marks),
+            charts.line_chart(title, names, flow, marks=marks, joined=False),
             charts.line_chart("Each layer's std", names, scale, marks=marks, joined=False),
         ]
         return tag("div", *figures, class_="charts")
 
     def _history(self) -> Iterator[Markup]:
-        figures = [
-            charts.line_chart(title, [f"step {step:,}" for step in steps], series, log)
-            for title, steps, series, log in self._outcome.history
-        ]
+        history, figures = self._outcome.history, []
+        palette = list(dict.fromkeys(name for curves in history for name in curves.series))
+        for title, steps, series, log, alerts in history:
+            labels = [f"step {step:,}" for step in steps]
+            marks = [
+                charts.Mark(range(i, i + 1), "error", alerts[step], f"#{self._prefix}-finding0")
+                for i, step in enumerate(steps)
+                if step in alerts
+            ]
+            figures.append(charts.line_chart(title, labels, series, log, marks, palette=palette))
         if any(figures):
             yield join(tag("h3", "During training"), tag("div", *figures, class_="charts"))
+            yield from self._findings(during_training=True)
+            yield tag("h3", "Before training")
+
+    def _findings(self, during_training: bool) -> Iterator[Markup]:
+        for number, finding in enumerate(self._result.findings):
+            if (finding.rule == COLLAPSE) == during_training:
+                yield self._finding(number, finding)
 
     def _close_ups(self) -> Iterator[Markup]:
         cards, details = [], dict[str, Detail]()
@@ -108,22 +133,25 @@ class _Section:
             yield join(tag("h3", "Flagged layers up close"), tag("div", *cards, class_="charts"))
 
     def _table(self) -> Iterator[Markup]:
-        blamed: dict[str, dict[int, Markup]] = {}
+        blamed: dict[str, dict[str, Markup]] = {}
         for number, finding in enumerate(self._result.findings):
             target = f"#{self._prefix}-finding{number}"
             link = tag("a", finding.rule, href=target, class_=str(finding.severity))
             for tensor in finding.tensors:
-                blamed.setdefault(layer_table.layer_of(tensor, self._rows), {})[number] = link
+                rules = blamed.setdefault(layer_table.layer_of(tensor, self._rows), {})
+                rules.setdefault(finding.rule, link)
         rows = []
-        for row, cells in enumerate(layer_table.rows(self._result, fold=False)):
-            links = _commas(blamed.get(self._result.layers[row].name, {}).values())
-            shown = (tag("td", cell) for cell in (*cells[:-1], links))
+        for name, row in self._rows.items():
+            cells = layer_table.cells([self._result.layers[row]])
+            shown = (tag("td", cell) for cell in (*cells, _commas(blamed.get(name, {}).values())))
             rows.append(tag("tr", *shown, id=f"{self._prefix}-layer{row}"))
         if rows:
             head = tag("thead", tag("tr", *(tag("th", name) for name in layer_table.HEADERS)))
             yield tag("h3", "Layers")
             yield tag("div", tag("table", head, tag("tbody", *rows)), class_="layers")
-            yield tag("p", layer_table.legend(self._result, len(rows)), class_="faint")
+            cut = f"These are {len(rows):,} of the layers; the JSON report has all."
+            legend = layer_table.legend(self._result, cut * (len(rows) < len(self._names)))
+            yield tag("p", legend, class_="faint")
 
     def render(self) -> Markup:
         outcome = self._outcome
@@ -131,9 +159,9 @@ class _Section:
             "section",
             tag("h2", self._result.path, " ", _badge(wording.verdict(outcome))),
             tag("p", f"{wording.tally(outcome)}; {wording.description(outcome)}", class_="faint"),
-            self._charts(),
-            *(self._finding(*numbered) for numbered in enumerate(self._result.findings)),
             *self._history(),
+            self._charts(),
+            *self._findings(during_training=False),
             *(_list(title, lines) for title, lines in wording.sections(outcome)),
             *self._close_ups(),
             *self._table(),
@@ -152,7 +180,7 @@ def fragment(outcome: Outcome) -> str:
 
 
 def render(run: Run) -> str:
-    title = f"initaudit {__version__}: {wording.summary(run)}"
+    title = f"initaudit {__version__} \N{MIDDLE DOT} {wording.summary(run)}"
     outcomes = sorted(run.outcomes, key=lambda one: one.result.ok)
     body = [tag("h1", title)]
     if run.failures:

@@ -53,7 +53,7 @@ def _finding(finding: Finding, look: Look) -> str:
     lines.append(look.wrap(finding.message))
     if finding.suggestion:
         # Neither indented nor wrapped, so that it runs as it is pasted.
-        code = f"# To fix:\n{wording.printable_lines(finding.suggestion)}"
+        code = f"# To fix:\n{wording.suggestion(finding)}"
         lines += ["", style(code, fg="green") if look.color else code]
     return "\n".join(lines)
 
@@ -77,7 +77,11 @@ def _model(outcome: Outcome, look: Look, alone: bool) -> list[str]:
 def render(run: Run, look: Look = Look()) -> str:  # noqa: B008
     """Failures are only counted here: the command has already named them on stderr."""
     alone = len(run.outcomes) + len(run.failures) == 1
-    blocks = [block for outcome in run.outcomes for block in _model(outcome, look, alone)]
+    models = [_model(outcome, look, alone) for outcome in run.outcomes]
+    # Models with nothing to show get a line each, after the others.
+    blocks = [block for model in models if len(model) > 1 for block in model]
+    if brief := [model[0] for model in models if len(model) == 1]:
+        blocks.append("\n".join(brief))
     if not alone:
         blocks.append(look.bold(wording.summary(run)))
     return wording.without_ci_commands("\n\n".join(blocks))

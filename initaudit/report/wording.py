@@ -14,6 +14,7 @@ from initaudit.report.outcome import Fix, Outcome, Run
 if TYPE_CHECKING:
     from initaudit.lint.compare import Comparison
 
+_MOST_CODE_LINES = 20
 _SIZE = re.compile(r"(?:(?<=by )|(?<=std )|(?<=gain ))(\d[\d.]*(?:e[-+]\d+)?)")
 _STRUCTURES = {"graph": "exact graph", "module": "graph from modules", "name": "graph from names"}
 
@@ -87,13 +88,22 @@ def summary(run: Run) -> str:
     return f"{count(total, 'model')}: {', '.join(parts)}" if total else "No model to audit"
 
 
+def suggestion(finding: Finding) -> str:
+    """The code, cut between two statements if it would fill the screen."""
+    lines = printable_lines(finding.suggestion).split("\n")
+    starts = (i for i in range(_MOST_CODE_LINES, len(lines) - 1) if lines[i][:1].isalpha())
+    if cut := next(starts, None):
+        lines[cut:] = [f"# and {len(lines) - cut:,} more lines, in the JSON and HTML reports"]
+    return "\n".join(lines)
+
+
 def explanation(finding: Finding) -> str:
     """A finding as plain lines, for formats that give it one field of text."""
     lines = [printable(finding.message)]
     if finding.tensors:
         lines.append(f"Tensors: {printable(some(finding.tensors, 10))}")
     if finding.suggestion:
-        lines += ["To fix:", printable_lines(finding.suggestion)]
+        lines += ["To fix:", suggestion(finding)]
     return "\n".join(lines)
 
 

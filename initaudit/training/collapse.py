@@ -6,10 +6,9 @@ import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import NamedTuple
 
 from initaudit.analysis.ranks import LOW_SHARE
-from initaudit.training.readings import Reading
+from initaudit.training.readings import Alert, Reading
 
 #: A rank keeps falling if it lost this share at each of so many readings in a row. A batch's
 #: rank varies by a few percent from one batch to the next; a weight's has no such noise.
@@ -20,14 +19,6 @@ WEIGHT_FLOOR, REPRESENTATION_FLOOR = LOW_SHARE / 4, 0.02
 #: The signal or the gradient is gone once it is this share of what it was.
 SIGNAL_LEFT = 1e-3
 ALL_DEAD = 0.99
-
-
-class Alert(NamedTuple):
-    step: int
-    #: "non-finite", "weight-rank", "representation-rank", "dead-units", "signal" or "gradient".
-    kind: str
-    layers: tuple[str, ...]
-    message: str
 
 
 def _past(readings: Sequence[Reading], measure: str, layer: str) -> list[float]:

@@ -19,8 +19,8 @@ from initaudit.probe.batch import first_layer
 from initaudit.probe.distributed.ranks import Ranks, holders
 from initaudit.probe.distributed.team import Team
 from initaudit.probe.live import read_state_dict
-from initaudit.training.collapse import Alert, new_alerts, suspects
-from initaudit.training.readings import Reading, charts
+from initaudit.training.collapse import new_alerts, suspects
+from initaudit.training.readings import Alert, Reading, charts
 from initaudit.training.watch import Watch
 from initaudit.training.weights import suppressed_channels, weight_ranks
 
@@ -153,4 +153,4 @@ class Monitor:
             Finding(COLLAPSE, Severity.ERROR, alert.layers, alert.message) for alert in self.alerts
         ]
         result = replace(outcome.result, findings=found + outcome.result.findings)
-        return Report(outcome._replace(result=result, history=charts(self.readings)))
+        return Report(outcome._replace(result=result, history=charts(self.readings, self.alerts)))

@@ -40,6 +40,14 @@ class Reading(NamedTuple):
         return found
 
 
+class Alert(NamedTuple):
+    step: int
+    #: "non-finite", "weight-rank", "representation-rank", "dead-units", "signal" or "gradient".
+    kind: str
+    layers: tuple[str, ...]
+    message: str
+
+
 class Measure(NamedTuple):
     title: str
     worst: Callable[[Iterable[float]], float]
@@ -58,7 +66,7 @@ MEASURES = {
 CURVES = 6
 
 
-def charts(readings: Sequence[Reading]) -> list[Curves]:
+def charts(readings: Sequence[Reading], alerts: Sequence[Alert]) -> list[Curves]:
     found = []
     for name, (title, worst, log) in MEASURES.items():
         rows: list[dict[str, float]] = [getattr(reading, name) for reading in readings]
@@ -66,5 +74,7 @@ def charts(readings: Sequence[Reading]) -> list[Curves]:
         shown = sorted(latest, key=latest.__getitem__, reverse=worst is max)[:CURVES]
         series = {layer: [row.get(layer) for row in rows] for layer in latest if layer in shown}
         if series:
-            found.append(Curves(title, [reading.step for reading in readings], series, log))
+            kinds = name.replace("_", "-"), "non-finite"
+            marks = {alert.step: alert.message for alert in alerts if alert.kind in kinds}
+            found.append(Curves(title, [one.step for one in readings], series, log, marks))
     return found

@@ -35,7 +35,7 @@ def run_named(name):
     one = one._replace(
         comparison=Comparison(name, [TensorChange(name, "rescaled", 2.0)], one.result.findings, []),
         fix=Fix(name, True, [Change(name, name, name)], [left], ""),
-        history=[Curves("Rank", [0, 10], {name: [4.0, 2.0]})],
+        history=[Curves("Rank", [0, 10], {name: [4.0, 2.0]}, alerts={10: name})],
     )
     return Run([one], [Failure(name, f"{name} is empty.")])
 
@@ -167,6 +167,27 @@ def test_500_layers_fit_on_a_screen_and_the_flagged_one_keeps_its_row():
     assert re.search(r"(?m)^blocks\.62\.up\.weight .* warning$", shown)
     assert "blocks.*.up.weight (124)" in shown
     assert text.render(Run([deep_outcome()]), text.Look(layers="all")).count(" relu ") == 500
+
+
+def test_a_long_suggestion_is_cut_between_statements():
+    one = outcome([], ["w"])
+    code = "\n".join(["seen.append(0)", *["for i in range(2):\n    seen.append(i)"] * 50])
+    one.result.findings[0] = one.result.findings[0]._replace(suggestion=code)
+    shown, seen = re.search(r"(?s)# To fix:.*?\n\n", render("text", Run([one])))[0], []
+    exec(shown, {"seen": seen})
+    assert len(seen) == 21
+    assert "# and 80 more lines" in shown
+    assert json.loads(render("json", Run([one])))["models"][0]["findings"][0]["suggestion"] == code
+
+
+def test_the_page_of_a_huge_model_keeps_the_flagged_row_and_every_link_works():
+    found = [
+        attributes for _, attributes in Elements(render("html", Run([deep_outcome(750)]))).found
+    ]
+    ids = {f"#{one['id']}" for one in found if "id" in one}
+    assert "#model0-layer1500" in ids
+    assert len(ids) < 2100
+    assert {one["href"] for one in found if one.get("href", "").startswith("#")} <= ids
 
 
 def test_layers_that_do_not_fold_are_cut_around_the_flagged_one():
