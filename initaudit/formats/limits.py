@@ -45,8 +45,8 @@ ELEMENTS = Limit(1 << 48, "values in a tensor")
 GRAPH_NODES = Limit(1_000_000, "nodes in a graph")
 #: An ONNX node takes about 4. Functions that call each other stand for more than the file holds.
 GRAPH_STEPS = Limit(1_000_000, "operands and nodes in a graph, with its functions inlined")
-#: An ONNX node takes about 7, or 25 with the dynamo exporter's metadata.
-PROTOBUF_FIELDS = Limit(5_000_000, "protobuf fields")
+#: An ONNX node takes about 8, or 30 with the dynamo exporter's metadata.
+PROTOBUF_FIELDS = Limit(5_000_000, "protobuf fields and messages")
 TEXT_BYTES = Limit(16 * MIB, "bytes in one name or attribute")
 
 #: Overlapping views and compression let a small file stand for much data. All tensors together
@@ -58,7 +58,7 @@ CLAIM_ALLOWANCE = 512 * MIB
 def check_claim(claimed: int, held: int, path: object) -> None:
     if claimed > CLAIM_FACTOR * held + CLAIM_ALLOWANCE:
         raise ReadError(
-            f"{path} claims more data than it holds: {claimed:,} bytes to read, "
+            f"{path} claims more data than it holds: {claimed:,} bytes, "
             f"from {held:,} bytes on disk."
         )
 

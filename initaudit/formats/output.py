@@ -31,9 +31,9 @@ def _inode(path: Path) -> tuple[int, int] | None:
 
 def copy_input(file: InputFile, target: Path) -> None:
     """Copy a file that must still be as it was when it was indexed."""
-    file.read(0, 0)
+    file.require_unchanged()
     shutil.copyfile(file.path, target)
-    file.read(0, 0)
+    file.require_unchanged()
 
 
 @contextmanager
@@ -41,7 +41,7 @@ def staged(destination: Path, inputs: Iterable[str | Path]) -> Iterator[Path]:
     """A free path with the destination's name, at which to make a file or a folder.
 
     When the block ends, that and any files made beside it take their places, all or none.
-    Files of the same names are replaced; the other files of an existing folder stay.
+    If the destination exists, files of the same names are replaced, and a folder's others stay.
     """
     inputs = list(inputs)
     refuse_inputs([destination], inputs)
@@ -54,6 +54,9 @@ def staged(destination: Path, inputs: Iterable[str | Path]) -> Iterator[Path]:
             yield new / place.name
             moves = list(_moves(new, place.parent))
             refuse_inputs((target for _, target in moves), inputs)
+            taken = [target for _, target in moves if os.path.lexists(target)]
+            if taken and not os.path.lexists(place):
+                raise UsageError(f"{taken[0]} exists, and {destination} would need its name.")
             _publish(sorted(moves, key=lambda move: move[1] == place), old)
     except OSError as error:
         raise InitauditError(f"{destination} cannot be written: {error.strerror}.") from None

@@ -9,8 +9,10 @@ from initaudit.errors import NotAModelError
 from initaudit.formats.archive import LOCAL_MAGIC
 from initaudit.formats.source import InputFile
 
-#: A pickle, of any protocol from 2 on, of the number with which torch's legacy format starts.
-LEGACY = re.compile(rb"\x80.(\x95.{8})?\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19", re.DOTALL)
+#: The number with which torch's legacy format starts, pickled with protocol 1 or with a later one.
+LEGACY = re.compile(
+    rb"L119547037146038801333356L|\x80.(\x95.{8})?\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19", re.DOTALL
+)
 LEGACY_START = b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"
 SAFETENSORS = re.compile(rb'.{5}\0\0\0\s*\{\s*["}]', re.DOTALL)
 FOREIGN = {

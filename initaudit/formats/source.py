@@ -94,6 +94,9 @@ class InputFile(Span):
         """A sentence with this file as its subject."""
         return ReadError(f"{self.path} {predicate}.")
 
+    def require_unchanged(self) -> None:
+        self.read(0, 0)
+
     @contextmanager
     def stream(self) -> Iterator[FileIO]:
         """The open file. An ``OSError`` in the block is taken for a failure to read it."""

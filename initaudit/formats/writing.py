@@ -14,11 +14,12 @@ from pathlib import Path
 import numpy as np
 
 from initaudit.errors import InitauditError
+from initaudit.formats import limits
 from initaudit.formats.file_copy import FileCopy
 from initaudit.formats.output import copy_input, refuse_inputs, staged
 from initaudit.formats.search import MODEL_SUFFIXES, STANDARD_STEMS, Folder, is_index, stem_of
 from initaudit.formats.side_files import stays_inside
-from initaudit.formats.source import InputFile
+from initaudit.formats.source import InputFile, total_size
 from initaudit.formats.stored import FileTensor, StoredTensor, stored_parts
 from initaudit.model.dtypes import encode
 from initaudit.model.network import Model
@@ -38,6 +39,9 @@ def write_copy(
     parts = stored_parts([*model.tensors.values(), *model.extras.values()])
     changed = stored_parts(old for old, _ in changes)
     sources = {part.span.file.path: part.span.file for part in parts}
+    # An expanded tensor is audited by the few values it stores, but written value by value.
+    written = sum(part.size * part.dtype.itemsize for part in changed)
+    limits.check_claim(written, total_size(sources.values()), model.path)
     inputs = [model.path, *model.files]
     paths = [Path(model.path)]
     if folder:

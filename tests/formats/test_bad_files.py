@@ -42,6 +42,8 @@ def assert_refused(path, cause, kind=ReadError):
         ("model.onnx", b"", "is empty", ReadError),
         ("model.bin", POINTER, "Git LFS pointer", ReadError),
         ("model.safetensors", b"<html>Not found</html>", "safetensors header", ReadError),
+        ("model.onnx", b"<html>Not found</html>", "is corrupt", ReadError),
+        ("model.onnx", b"\x08\x0a\x12\x01x", "truncated or corrupt", ReadError),
         ("paths.pth", b"/usr/lib/python3\n", "not", NotAModelError),
         ("firmware.bin", bytes(range(256)), "not", NotAModelError),
         ("model.bin", b"GGUF" + bytes(40), "GGUF", NotAModelError),
@@ -174,6 +176,9 @@ def test_nesting_and_module_counts_are_limited(tmp_path, monkeypatch):
         ("NAME_BYTES", "module.pt"),
         ("TENSORS", "model.safetensors"),
         ("TENSORS", "distributed"),
+        ("PROTOBUF_FIELDS", "legacy.onnx"),
+        ("TEXT_BYTES", "legacy.onnx"),
+        ("GRAPH_STEPS", "legacy.onnx"),
     ],
 )
 def test_each_limit_is_enforced(saved_form, monkeypatch, limit, form):
@@ -189,6 +194,17 @@ def test_overlapping_views_cannot_claim_much_more_than_the_file_holds(tmp_path):
     ):
         torch.save(views, tmp_path / "model.pt")
         assert_refused(tmp_path / "model.pt", "claims more data than it holds")
+
+
+def test_links_to_one_file_do_not_raise_what_a_model_may_claim(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "CLAIM_ALLOWANCE", 0)
+    flat = torch.zeros(1 << 14)
+    torch.save({f"{i}.weight": flat[i:] for i in range(40)}, tmp_path / "shard.bin")
+    for i in range(40):
+        (tmp_path / f"{i}.bin").symlink_to("shard.bin")
+    index = tmp_path / "model.bin.index.json"
+    index.write_text(json.dumps({"weight_map": {f"{i}.weight": f"{i}.bin" for i in range(40)}}))
+    assert_refused(index, "claims more data than it holds")
 
 
 def test_decompression_is_limited(tmp_path, monkeypatch):

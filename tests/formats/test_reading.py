@@ -56,7 +56,7 @@ def test_reading_imports_no_heavy_library(saved_form):
     assert subprocess.check_output(command, text=True).strip() == "set()"
 
 
-@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+@pytest.mark.parametrize("protocol", [1, 2, 3, 4, 5])
 @pytest.mark.parametrize("zipped", [True, False])
 def test_every_type_in_every_container(tmp_path, protocol, zipped):
     state = {f"{name}.weight": torch.randn(3, 5).to(getattr(torch, name)) for name in DTYPES}
@@ -126,11 +126,13 @@ def layered():
     return net.eval()
 
 
-@pytest.mark.parametrize("how", ["pickled", "scripted", "traced", "fx"])
+@pytest.mark.parametrize("how", ["pickled", "protocol 1", "scripted", "traced", "fx"])
 def test_modules_keep_their_classes_and_settings(tmp_path, how):
     net, path = layered(), tmp_path / "model.pt"
     if how in ("pickled", "fx"):
         torch.save(torch.fx.symbolic_trace(net) if how == "fx" else net, path)
+    elif how == "protocol 1":
+        torch.save(net, path, pickle_protocol=1)
     elif how == "scripted":
         script(net).save(path)
     else:
@@ -232,6 +234,7 @@ def test_weights_that_cannot_be_judged_are_named(tmp_path):
         "meta.weight": weight.to("meta"),
         "lazy.weight": nn.LazyLinear(2).weight,
         "gptq.qweight": weight.int(),
+        "gptq.bias": weight[0].int(),
         "complex.weight": weight.cfloat(),
         "negated.weight": weight.cfloat().conj().imag,
         "fp8.weight": weight.to(torch.float8_e4m3fn),
@@ -242,6 +245,18 @@ def test_weights_that_cannot_be_judged_are_named(tmp_path):
     model = save_and_read(state, tmp_path)
     assert set(model.unread) == unjudged
     assert set(model.tensors) == {"plain.weight", "fp8.weight_scale"}
+
+
+def test_an_exported_programs_integer_weights_are_named(tmp_path):
+    class Packed(nn.Linear):
+        def forward(self, x):
+            return super().forward(x[:, self.order]) @ self.qweight.float()
+
+    net = Packed(4, 4)
+    net.register_buffer("qweight", torch.ones(4, 4, dtype=torch.int8))
+    net.register_buffer("order", torch.arange(4))
+    torch.export.save(torch.export.export(net, (torch.ones(2, 4),)), tmp_path / "model.pt2")
+    assert formats.read(tmp_path / "model.pt2").unread == {"qweight": "stored as integers"}
 
 
 @pytest.mark.parametrize("how", ["state", "module", "script"])

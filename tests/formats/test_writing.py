@@ -130,6 +130,12 @@ def test_an_expanded_tensor_cannot_take_distinct_values(tmp_path):
         formats.write_copy(model, new_values(model, ["a.weight"]), tmp_path / "out.pt")
 
 
+def test_a_huge_expanded_tensor_is_refused_before_it_is_written(tmp_path):
+    model = save_and_read({"a.weight": torch.ones(1).expand(1 << 20, 1 << 20)}, tmp_path)
+    with pytest.raises(ReadError, match="claims more data than it holds"):
+        formats.write_copy(model, model.tensors, tmp_path / "out.pt")
+
+
 @pytest.mark.parametrize("suffix", ["safetensors", "bin"])
 def test_a_folder_is_copied_with_its_side_files_and_spares_strangers(tmp_path, suffix):
     source, copy = tmp_path / "in", tmp_path / "out"

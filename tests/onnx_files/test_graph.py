@@ -8,6 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
 from torch import nn
 from torch.nn.utils import parametrizations
 
@@ -125,6 +126,30 @@ def test_weights_in_constants_branches_loops_and_functions(tmp_path):
         "looped": (6, "tanh"),
     }
     assert nodes_of(formats.read(path), Op.FUNCTION)[0].attrs["params"] == (0.25,)
+
+
+def test_weights_in_the_graph_of_an_unknown_op(tmp_path):
+    ids = value("ids", (2, 5), TensorProto.INT32)
+    steps = [node("Gather", "table,ids", "h"), node("MatMul", "h,head", "logits")]
+    weights = {"table": normal(9, 4), "head": np.full((4, 9), np.nan, "f")}
+    decoder = helper.make_graph(steps, "decoder", [ids], [value("logits")], tensors(weights))
+    search = node("BeamSearch", "x", "y", domain="com.microsoft", decoder=decoder)
+    model = make([search], {}, inputs=[value("x", (2, 5), TensorProto.INT32)])
+    path = save(tmp_path / "m.onnx", model, external="m.data")
+    assert layers(path)["head"].fan_in == 4
+    assert ("head",) in [finding.tensors for finding in check(formats.read(path)).findings]
+    (tmp_path / "out").mkdir()
+    formats.write_copy(formats.read(path), {}, tmp_path / "out" / "copy.onnx")
+    copied = onnx.load(tmp_path / "out" / "copy.onnx").graph.node[0].attribute[0].g
+    assert np.array_equal(numpy_helper.to_array(copied.initializer[0]), weights["table"])
+
+
+def test_an_empty_optional_and_a_type_from_the_future(tmp_path):
+    empty = helper.make_node("Optional", [], ["none"], type=value("none").type)
+    future = TensorProto(name="v", dims=[4, 4], data_type=99, raw_data=bytes(16))
+    nodes = [empty, node("MatMul", "x,w", "a"), node("MatMul", "a,v", "y")]
+    model = formats.read(save(tmp_path / "m.onnx", make(nodes, {"w": normal(4, 4), "v": future})))
+    assert (list(model.tensors), model.unread) == (["w"], {"v": "of the unknown data type 99"})
 
 
 def test_nodes_may_be_out_of_order(tmp_path):
@@ -256,3 +281,30 @@ def test_shapes_agree_with_onnxruntime(
     }
     path = save(tmp_path_factory.mktemp("shapes") / "m.onnx", make(nodes, weights, (2, 4, 17, 9)))
     assert parse(path).walk.values["y"].shape == run(path, x=normal(2, 4, 17, 9)).shape
+
+
+POOL = {"kernel_shape": [3, 3], "strides": [3, 3], "pads": [1, 1, 1, 1], "ceil_mode": 1}
+HEADS = {"q_num_heads": 4, "kv_num_heads": 2}
+
+
+@pytest.mark.parametrize(
+    ("op", "shapes"),
+    [
+        (node("AveragePool", "x", "y", **POOL), {"x": (1, 3, 2, 2)}),
+        (
+            node("RNN", "x,w,r", "all,y", hidden_size=4, layout=1),
+            {"x": (3, 5, 2), "w": (1, 4, 2), "r": (1, 4, 4)},
+        ),
+        (
+            node("Attention", "x,k,v", "y", **HEADS),
+            {"x": (2, 3, 8), "k": (2, 5, 4), "v": (2, 5, 6)},
+        ),
+    ],
+    ids=["last window in the padding", "batch first", "wider values"],
+)
+def test_shapes_agree_with_the_reference_implementation(tmp_path, op, shapes):
+    feed = {name: normal(*shape) for name, shape in shapes.items()}
+    inputs = [value(name, shape) for name, shape in shapes.items()]
+    model = make([op], {"some_weight": np.ones((2, 2), "i1")}, inputs=inputs, opset=23)
+    (result,) = ReferenceEvaluator(model).run(["y"], feed)
+    assert parse(save(tmp_path / "m.onnx", model)).walk.values["y"].shape == result.shape

@@ -115,3 +115,19 @@ def test_the_copys_data_never_takes_the_place_of_the_originals(tmp_path):
     with pytest.raises(UsageError, match="part of the input"):
         rewritten(path, {"w": SHARED * 2})
     assert (tmp_path / "copy.onnx.data").read_bytes() == SHARED.tobytes()
+
+
+def test_a_new_copys_data_does_not_replace_a_strangers_file(tmp_path):
+    path = save(tmp_path / "m.onnx", linear(SHARED), external="weights.bin")
+    (tmp_path / "copy.onnx.data").write_text("mine")
+    with pytest.raises(UsageError, match=r"copy\.onnx\.data exists"):
+        rewritten(path, {"w": SHARED * 2})
+    assert (tmp_path / "copy.onnx.data").read_text() == "mine"
+    assert not (tmp_path / "copy.onnx").exists()
+
+
+def test_an_input_that_changed_since_it_was_read_is_not_copied(tmp_path):
+    model = formats.read(save(tmp_path / "m.onnx", linear(SHARED)))
+    save(tmp_path / "m.onnx", make([node("MatMul", "x,other", "y")], {"other": SHARED}))
+    with pytest.raises(InitauditError, match="changed while"):
+        formats.write_copy(model, {"w": ArrayTensor(SHARED * 2)}, tmp_path / "copy.onnx")

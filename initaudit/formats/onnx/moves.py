@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 
 from initaudit.formats.onnx import shapes
 from initaudit.formats.onnx.rule import Rule, each
@@ -45,9 +45,7 @@ def _split(step: Step) -> list[int]:
         return [step.side(Op.SLICE, x, axis=axis, pieces=count) for _ in range(count)]
     return [
         step.side(Op.SLICE, x, shape=shape, axis=axis, start=stop - size, stop=stop, pieces=count)
-        for size, stop, shape in zip(
-            sizes, accumulate(sizes), pieces or [None] * count, strict=True
-        )
+        for size, stop, shape in zip_longest(sizes, accumulate(sizes), pieces)
     ]
 
 
@@ -67,7 +65,7 @@ RULES: dict[str, Rule] = {
     **each(
         "Reshape Flatten Squeeze Unsqueeze Expand Tile Pad Resize Upsample DepthToSpace TopK "
         "SpaceToDepth GatherElements GatherND Compress CenterCropPad GridSample Col2Im "
-        "SplitToSequence ConcatFromSequence Optional OptionalGetElement",
+        "SplitToSequence ConcatFromSequence OptionalGetElement",
         Rule(move, None),
     ),
     **each(
@@ -75,6 +73,7 @@ RULES: dict[str, Rule] = {
     ),
     **each("Concat SequenceConstruct", Rule(partial(_gathering, Op.CONCAT, slice(None)), None)),
     "DequantizeLinear": Rule(_dequantize),
+    "Optional": Rule(lambda step: move(step) if step.has(0) else step.side(Op.CONSTANT)),
     "SequenceAt": Rule(partial(_gathering, Op.SLICE, slice(1)), None),
     "SequenceInsert": Rule(partial(_gathering, Op.CONCAT, slice(2)), None),
     "Slice": Rule(_slice),

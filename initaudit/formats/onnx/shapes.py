@@ -107,7 +107,9 @@ def _windows(step: Step, channels: int, kernel: Shape) -> Shape:
         if step.op_type == "ConvTranspose":
             lengths.append(n * stride if keeps else (n - 1) * stride + reach + extra[axis])
         else:
-            room = n - 1 if keeps else n - reach + step.integer("ceil_mode") * (stride - 1)
+            room = n - 1 if keeps else n - reach
+            if step.integer("ceil_mode"):  # but no window starts in the padding at the end
+                room = max(room, min(room + stride, n + pads[axis]) - 1)
             lengths.append(
                 room // stride + 1 if known(n) or stride == 1 else stand_in(room // stride)
             )
@@ -248,6 +250,20 @@ def _recurrent(step: Step) -> Shape:
     return first, directions, second, hidden
 
 
+def final_state(step: Step) -> Shape:
+    """Of a recurrent layer: its first result's shape, without the axis of time."""
+    return _with(_recurrent(step), step.integer("layout"))
+
+
+def _attention(step: Step) -> Shape:
+    """The query's shape, with the value's head size. onnxruntime's own op keeps its input's."""
+    if "num_heads" in step.attrs:
+        return _shape(step)
+    query, value = _shape(step), _shape(step, 2)
+    heads = step.integer("q_num_heads", 1), step.integer("kv_num_heads", 1)
+    return (*query[:-1], value[-1] if len(query) == 4 else value[-1] * heads[0] // heads[1])
+
+
 def _range(step: Step) -> Shape:
     start, stop, by = (_listed(step, "", slot)[0] for slot in range(3))
     return (len(range(start, stop, by)),)
@@ -266,6 +282,7 @@ RULES: dict[str, Callable[[Step], Shape | None]] = {
     ),
     **dict.fromkeys(("LSTM", "GRU", "RNN"), _recurrent),
     **dict.fromkeys(("Resize", "Upsample"), _resize),
+    "Attention": _attention,
     "Concat": _concat,
     "ConstantOfShape": lambda step: _listed(step, "", 0),
     "DepthToSpace": _depth_to_space,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from initaudit.formats import limits
 from initaudit.formats.onnx import arithmetic, fused, layers, moves, shapes
 from initaudit.formats.onnx.folding import fold
@@ -40,7 +42,9 @@ def results(step: Step, rule: Rule) -> list[Value]:
     if (array := shapes.attempt(fold, step)) is not None:
         return [Value(array.shape, integer=integer, array=array)]
     dynamic = op_type not in ("Shape", "Size") and any(value.dynamic for value in given)
-    pieces = shapes.attempt(shapes.split_shapes, step) if op_type == "Split" else None
+    pieces: Sequence[Shape | None] | None = None
+    if op_type == "Split":
+        pieces = shapes.attempt(shapes.split_shapes, step)
     if integer or op_type == "Range":
         node = _index(step, given) if dynamic else None
         found = pieces or [step.shape]
@@ -57,7 +61,7 @@ def results(step: Step, rule: Rule) -> list[Value]:
     if op_type in ("TopK", "MaxPool", "Dropout"):
         index = step.emit(Op.INDEX, nodes)
         return [first, Value(step.shape, node=index, integer=True, dynamic=dynamic)]
-    state = step.shape[1:] if op_type in ("LSTM", "GRU", "RNN") and step.shape else None
+    state = shapes.attempt(shapes.final_state, step) if op_type in ("LSTM", "GRU", "RNN") else None
     return [first, Value(state, node=nodes, dynamic=dynamic)]
 
 

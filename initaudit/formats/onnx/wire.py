@@ -127,6 +127,7 @@ class Reader:
         schema = MESSAGES[kind]
         message = {} if into is None else into
         message["place"] = place
+        self._fields += 1  # a message takes as long as another field
         value: Any
         _, stop, last = place
         while stop < last:

@@ -14,7 +14,7 @@ from initaudit.formats.onnx.tensors import DATA_FIELDS, Stored
 from initaudit.formats.onnx.values import Site
 from initaudit.formats.onnx.wire import Message, Reader
 from initaudit.formats.output import copy_input, staged
-from initaudit.formats.stored import StoredTensor
+from initaudit.formats.stored import StoredTensor, stored_parts
 from initaudit.model.network import Model
 from initaudit.model.tensor import Tensor
 
@@ -42,6 +42,8 @@ def _entry(key: str, value: object) -> Pieces:
 
 def write(model: Model, replacements: Mapping[str, Tensor], destination: Path) -> None:
     """Write the copy and its data files, all or none."""
+    for source in {part.span.file for part in stored_parts(model.tensors.values())}:
+        source.require_unchanged()
     parsed = parse(model.path)
     file = parsed.walk.storage.file
     with staged(destination, model.files) as target:

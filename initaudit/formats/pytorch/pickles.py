@@ -83,6 +83,12 @@ def _adopt_pairs(ordered: Instance) -> None:
     list.clear(pairs)  # so that a file cannot have one list worked through many times
 
 
+def _adopt_class(made: Instance) -> None:
+    """Protocol 1 makes every object with ``copyreg._reconstructor(class, base, state)``."""
+    if made.args and type(made.args[0]) is Global:
+        made.maker, made.args = made.args[0], ()
+
+
 def _extend(target: Any, values: list[Any]) -> None:
     if type(target) is Instance:
         if target.elements is None:
@@ -99,7 +105,7 @@ def _long(data: bytes) -> int:
     return int.from_bytes(data, "little", signed=True)
 
 
-# Opcodes as in the standard library's ``pickletools``, for protocols 2 to 5.
+# Opcodes as in the standard library's ``pickletools``, for protocols 1 to 5.
 _NUMBERS = {b"M": struct.Struct("<H"), b"J": struct.Struct("<i"), b"G": struct.Struct(">d")}
 _CONSTANTS = {b"N": None, b"\x88": True, b"\x89": False, b")": ()}
 _EMPTY: dict[bytes, Callable[[], Any]] = {b"}": dict, b"]": list, b"\x8f": list}
@@ -118,6 +124,7 @@ _SIZED: dict[bytes, tuple[int, Callable[[bytes], Any]]] = {
     b"\x8a": (1, _long),
     b"\x8b": (4, _long),
 }
+_OLD_MAKERS = {"OrderedDict": _adopt_pairs, "_reconstructor": _adopt_class}
 _IGNORED = {b"\x80": 1, b"\x95": 8}  # the protocol, and a frame's length
 
 
@@ -180,8 +187,8 @@ class Unpickler:
             elif op == b"R" or op == b"\x81":
                 args = stack.pop()
                 stack[-1] = Instance(stack[-1], args)
-                if args and stack[-1].maker.name == "OrderedDict":
-                    _adopt_pairs(stack[-1])
+                if args and stack[-1].maker.name in _OLD_MAKERS:
+                    _OLD_MAKERS[stack[-1].maker.name](stack[-1])
             elif op in _SIZED:
                 width, make = _SIZED[op]
                 stack.append(make(self._take(number(read(width), "little"))))
@@ -237,8 +244,9 @@ class Unpickler:
                 stack[-2:] = [Global(stack[-2], stack[-1])]
             case b"\x92":
                 stack[-3:] = [Instance(stack[-3], stack[-2])]
-            case b"I":  # how Python 2 wrote integers beyond 32 bits
-                stack.append(int(self._line()[:24]))
+            case b"I" | b"L":  # large integers in Python 2 or protocol 1, and the latter's booleans
+                digits = self._line()[:32].removesuffix("L")
+                stack.append(digits == "01" if digits in ("00", "01") else int(digits))
             case b"0":
                 stack.pop()
             case b"2":
