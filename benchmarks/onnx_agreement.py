@@ -14,6 +14,7 @@ from tests.onnx_files.agreement import ARCHITECTURES, NARROW, WIDE, build, disag
 
 
 def measure(folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
     rows, layers, wrong = [], 0, 0
     for architecture in ARCHITECTURES:
         row = [architecture.__name__]

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from initaudit.formats import limits
+from initaudit.formats.archive import LOCAL_MAGIC
 from initaudit.formats.layout import Ints
 from initaudit.formats.pytorch import load_object
 from initaudit.formats.pytorch.checkpoint import STEP_KEYS, Checkpoint
@@ -119,6 +120,8 @@ class _Reader:
         chunk = self._places.get(key, {}).pop(str(corner), None)
         if chunk is None:
             raise self.file.error(f"is corrupt: a chunk of {key[:200]!r} is in none of its files")
+        if chunk.read(0, min(chunk.size, len(LOCAL_MAGIC))) != LOCAL_MAGIC:
+            raise chunk.file.error("is corrupt, or holds chunks that torch.save did not write")
         return chunk
 
     def _tensor(self, key: str, fields: dict[Any, Any], entries: limits.Budget) -> Any:

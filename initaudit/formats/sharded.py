@@ -78,6 +78,6 @@ def add_config(model: Model, owner: Path) -> None:
         return
     model.files.append(str(owner.parent / CONFIG))
     try:
-        model.config = read_json(side_file(owner, CONFIG))
+        model.config = read_json(open_input(owner.parent / CONFIG))
     except ReadError as error:
         model.notes.append(f"The configuration was not used: {error}")

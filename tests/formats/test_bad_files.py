@@ -9,7 +9,9 @@ import zipfile
 import pytest
 import safetensors.torch
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.filesystem import SerializationFormat
 
 from initaudit import formats
 from initaudit.errors import NotAModelError, ReadError
@@ -304,3 +306,10 @@ def test_an_incomplete_distributed_checkpoint(tmp_path, fault):
     if name := {"lost file": "__2_0.distcp", "lost metadata": ".metadata"}.get(fault):
         (tmp_path / name).unlink()
     assert_refused(tmp_path, "incomplete|missing|one rank's shard")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_distributed_checkpoint_with_safetensors_chunks(tmp_path):
+    writer = dcp.FileSystemWriter(tmp_path, serialization_format=SerializationFormat.SAFETENSORS)
+    dcp.save(small_net().state_dict(), storage_writer=writer, no_dist=True)
+    assert_refused(tmp_path, "chunks that torch.save did not write")

@@ -298,6 +298,13 @@ def test_the_config_belongs_to_the_folders_own_weights(tmp_path, encoding):
     assert formats.read(tmp_path / "other.safetensors").config == {}
 
 
+def test_a_config_may_be_a_link_as_the_weights_may(tmp_path):
+    (tmp_path / "stored").write_text('{"hidden_act": "gelu"}')
+    (folder := tmp_path / "model").mkdir()
+    (folder / "config.json").symlink_to(tmp_path / "stored")
+    assert save_and_read(small_net().state_dict(), folder).config == {"hidden_act": "gelu"}
+
+
 def test_a_broken_config_is_named_and_left_out(tmp_path):
     (tmp_path / "config.json").write_text('{"hidden_act": "gelu",}')
     (note,) = save_and_read(small_net().state_dict(), tmp_path).notes

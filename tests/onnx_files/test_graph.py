@@ -58,6 +58,16 @@ def test_weights_get_their_source_names_back(tmp_path):
     assert {read.source_names.get(key, key) for key in read.tensors} == set(model.state_dict())
 
 
+def test_the_layers_of_a_recurrent_module_are_numbered(tmp_path):
+    nodes = [node("RNN", f"x,onnx::w{i},onnx::r{i}", f"y{i}", name="/rnn/RNN") for i in range(2)]
+    weights = {f"onnx::{role}{i}": normal(1, 4, 4) for role in "wr" for i in range(2)}
+    read = formats.read(save(tmp_path / "m.onnx", make(nodes, weights, (3, 2, 4))))
+    assert [read.source_names[f"onnx::w{i}"] for i in range(2)] == [
+        "rnn.weight_ih_l0",
+        "rnn.weight_ih_l1",
+    ]
+
+
 def test_each_use_of_a_merged_initializer_has_its_own_key(tmp_path):
     nodes = [
         node("Identity", "a.bias", "b.bias"),

@@ -168,6 +168,8 @@ def calls(name, callee, count):
         ([node("MatMul", "y,w", "y")], [], "nothing yields the value 'y'"),
         ([node("Conv", "x,w", "y", group=0)], [], "invalid 'Conv' node"),
         ([node("Gemm", "x,w", "y", alpha="two")], [], "invalid 'Gemm' node"),
+        ([node("MaxPool", "x", "y", kernel_shape=[9] * 2000)], [], "kernel_shape is too long"),
+        ([node("Einsum", "x,w", "y", equation="a" * 2000)], [], "equation is too long"),
         ([node("MatMul", "x", "y")], [], "an input is missing"),
         ([node("F", "x", "y", domain="local")], [calls("F", "F", 1)], "levels of nesting"),
     ],

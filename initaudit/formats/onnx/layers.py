@@ -111,10 +111,8 @@ def _recurrent(step: Step) -> int:
     cell, gates = {"LSTM": ("lstm", "iofg"), "GRU": ("gru", "zrn")}.get(step.op_type, ("tanh", "h"))
     if step.op_type == "RNN" and "Relu" in step.attrs.get("activations", ()):
         cell = "relu"
-    taken = step.translation.weights.source_names.values()
-    layer = (
-        sum(name.startswith(f"{step.module}.weight_ih_l") for name in taken) if step.module else 0
-    )
+    stack = step.translation.recurrent_layers.setdefault(step.module, {})
+    layer = stack.setdefault(step.value(1).name or id(step.node), len(stack))
     roles = {1: "weight_ih", 2: "weight_hh", 3: "bias_ih"}
     weights = [
         step.data(slot, f"{role}_l{layer}") for slot, role in roles.items() if step.has(slot)

@@ -8,7 +8,7 @@ from itertools import accumulate, zip_longest
 from initaudit.formats.onnx import shapes
 from initaudit.formats.onnx.rule import Rule, each
 from initaudit.formats.onnx.step import Step
-from initaudit.formats.onnx.values import known_size
+from initaudit.formats.onnx.values import known_shape, known_size
 from initaudit.model.graph import Op
 
 
@@ -41,7 +41,7 @@ def _split(step: Step) -> list[int]:
     pieces = shapes.attempt(shapes.split_shapes, step) or []
     stated = shapes.attempt(lambda step: step.integers("split", 1), step)
     sizes = [shape[axis] for shape in pieces] or stated
-    if not sizes or len(sizes) != count or known_size(tuple(sizes)) is None:
+    if not sizes or len(sizes) != count or known_shape(tuple(sizes)) is None:
         return [step.side(Op.SLICE, x, axis=axis, pieces=count) for _ in range(count)]
     return [
         step.side(Op.SLICE, x, shape=shape, axis=axis, start=stop - size, stop=stop, pieces=count)

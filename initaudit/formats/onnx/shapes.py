@@ -68,7 +68,7 @@ def _matmul(step: Step) -> Shape:
 
 def einsum_terms(step: Step) -> tuple[list[str], str]:
     """The operands' subscripts and the result's, with a dot for an ellipsis."""
-    equation = str(step.attrs["equation"]).replace(" ", "").replace("...", ".")
+    equation = str(step.short("equation")).replace(" ", "").replace("...", ".")
     operands, arrow, result = equation.partition("->")
     if not arrow:
         result = "".join(sorted(c for c in set(operands) if c == "." or operands.count(c) == 1))

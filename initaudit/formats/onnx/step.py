@@ -26,6 +26,8 @@ class Translation:
         self.weights = Weights(origin)
         self.unread: dict[str, str] = {}
         self.tensor_nodes: dict[str, int] = {}
+        #: Torch exports each layer of a recurrent module as an op. By module: their numbers.
+        self.recurrent_layers: dict[str, dict[Hashable, int]] = {}
 
     def skip(self, stored: Stored, reason: str) -> None:
         """Name a weight in the report as one that cannot be judged."""
@@ -62,6 +64,12 @@ class Step:
     def number(self, name: str, default: float) -> float:
         return float(self.attrs.get(name, default))
 
+    def short(self, name: str) -> Any:
+        """A list or a text that describes axes. Arithmetic on a long one could take hours."""
+        if len(self.attrs[name]) > MAX_FOLDED:
+            raise ValueError(f"its attribute {name} is too long")
+        return self.attrs[name]
+
     def has(self, slot: int) -> bool:
         return slot < len(self.inputs) and self.inputs[slot] is not None
 
@@ -87,7 +95,7 @@ class Step:
     def integers(self, name: str, slot: int | None = None) -> tuple[int, ...] | None:
         """A list of integers that is an attribute, or since some opset an input."""
         if name in self.attrs:
-            return tuple(map(int, self.attrs[name]))
+            return tuple(map(int, self.short(name)))
         array = None if slot is None else self.array(slot)
         return None if array is None else tuple(map(int, array.flat))
 
