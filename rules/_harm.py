@@ -176,7 +176,8 @@ def _diagnose(audit: Audit, kind: str, healed: dict[str, Moments]) -> Iterator[H
         groups = {
             c: r for c, r in _suspects(audit, kind, node, flow).items() if r and c not in tried
         }
-        warning, error = _limits(audit, kind, len(groups.get("weights", ())))
+        small = {facts.layer_named[repair.tensor].node for repair in groups.get("weights", ())}
+        warning, error = _limits(audit, kind, len(small))
         if size < min(warning, error):
             return
         cures = {

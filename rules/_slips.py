@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from initaudit.analysis.layers import Layer
@@ -14,6 +16,8 @@ from initaudit.lint.rule import WARNING, Audit, count, span
 SMALLEST = 256
 #: Closer than this to a suitable std, a slip does no harm.
 HARMLESS = 0.2
+#: Schemes may give one std to two or three different fans, but not to more.
+MANY_FANS = 4
 
 
 def _could_have_slipped(layer: Layer) -> bool:
@@ -27,6 +31,23 @@ def _could_have_slipped(layer: Layer) -> bool:
     )
 
 
+def _bin(layer: Layer) -> int:
+    return round(math.log(layer.stats.std or 1e-300) / 0.03)
+
+
+def _fixed_stds(audit: Audit) -> set[int]:
+    """The bins of stds that layers of many shapes share, so that no fan explains them."""
+    bins: defaultdict[int, list[Layer]] = defaultdict(list)
+    for layer in audit.layers():
+        bins[_bin(layer)].append(layer)
+    return {
+        key + step
+        for key, layers in bins.items()
+        if min(len({x.fan_in for x in layers}), len({x.fan_out for x in layers})) >= MANY_FANS
+        for step in (-1, 0, 1)
+    }
+
+
 def slipped(
     audit: Audit, slips: Callable[[Layer], Iterable[tuple[str, float]]]
 ) -> dict[str, list[Layer]]:
@@ -38,7 +59,7 @@ def slipped(
             for slip, std in slips(layer)
             if near(layer.stats.std, std, layer.stats.size, 0.005, 3.5)
         ]
-        if matching and _could_have_slipped(layer):
+        if matching and _could_have_slipped(layer) and _bin(layer) not in audit.once(_fixed_stds):
             found.setdefault(matching[0], []).append(layer)
     return found
 

@@ -40,6 +40,7 @@ import math
 from initaudit.analysis import ranks
 from initaudit.analysis.layers import Layer
 from initaudit.analysis.texture import Texture
+from initaudit.lint.remedies import reset
 from initaudit.lint.rule import NOTE, WARNING, Audit, Outcomes, count, span
 
 ORDER = 19
@@ -80,9 +81,9 @@ def check(audit: Audit) -> Outcomes:
         )
         yield audit.redrawing(WARNING, causes, _describe(causes) + consequence)
     if others := {x: rank for x, rank in low.items() if x not in causes}:
-        yield audit.resetting(
-            NOTE, others, _describe(others) + ", which another finding or the design explains."
-        )
+        repairs = [r for x in others for r in audit.repairs.get(x.name) or [reset(facts, x.name)]]
+        message = _describe(others) + ", which another finding or the design explains."
+        yield audit.finding(NOTE, others, message, repairs)
     if low := _low(trained, share):
         yield audit.finding(
             NOTE,

@@ -53,7 +53,7 @@ def check(audit: Audit) -> Outcomes:
         coarse = max(dtype, layer.tensor.dtype, key=lambda x: x.smallest)
         if layer.stats.peak > dtype.largest:
             large[layer] = dtype
-        elif layer.state != "trained" and layer.stats.std < UNDERFLOW_STDS * coarse.smallest:
+        elif layer.state != "trained" and layer.stats.rms < UNDERFLOW_STDS * coarse.smallest:
             small[layer] = coarse
         # float8 holds weights only; their products are summed in a wider type.
         elif (

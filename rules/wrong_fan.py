@@ -40,7 +40,7 @@ from functools import partial
 
 from initaudit.analysis.facts import Facts
 from initaudit.analysis.layers import Layer
-from initaudit.analysis.schemes import RELU_GAIN, scheme_std
+from initaudit.analysis.schemes import DECLARABLE, RELU_GAIN, near, scheme_std, stored_fans
 from initaudit.lint.rule import Audit, Outcomes
 from initaudit.model.network import Shard
 
@@ -50,11 +50,14 @@ ORDER = 42
 
 
 def _from_a_shard(layer: Layer, shard: Shard) -> Iterator[float]:
+    """The stds that the schemes give the shard, unless one gives the same to the whole."""
     lengths = [stop - start for start, stop in shard.bounds]
-    if all(lengths) and tuple(lengths) != layer.tensor.shape:
+    if all(lengths):
         fans = math.prod(lengths[1:]), lengths[0] * math.prod(lengths[2:])
-        for scheme in ("he", "lecun", "xavier", "pytorch_default"):
-            yield scheme_std(scheme, *fans)
+        whole = [scheme_std(scheme, *stored_fans(layer)) for scheme in DECLARABLE]
+        for std in (scheme_std(scheme, *fans) for scheme in DECLARABLE if scheme != "orthogonal"):
+            if not any(near(std, other, layer.stats.size) for other in whole):
+                yield std
 
 
 def _slips(facts: Facts, layer: Layer) -> Iterator[tuple[str, float]]:

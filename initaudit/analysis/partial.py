@@ -145,7 +145,7 @@ class _Accumulator:
     def finish(self) -> Partial:
         host = self.tensor.to_host if self.scale is None else np.asarray
         sample = np.concatenate([self.tensor.to_host(s).reshape(-1) for s in self.samples])[:SAMPLE]
-        extremes = np.array([float(value) for value in self.extremes] or [0.0])
+        extremes = [float(value) for value in self.extremes] or [0.0]
         pieces = [(count, float(total), float(squares)) for count, total, squares in self.sums]
         sketch = None
         if self.part.width > 1:
@@ -164,13 +164,16 @@ class _Accumulator:
         if self.scale is None:
             pieces = [(n, total, squares - total * total / n) for n, total, squares in pieces]
         finite, mean, deviations = _pool([(n, total / n, rest) for n, total, rest in pieces])
-        low, high = float(extremes.min()), float(extremes.max())
+        low = math.nan if any(map(math.isnan, extremes)) else min(extremes)
+        high = max(extremes)
         counts = (finite, self.nans, self.infinities)
         return Partial(*counts, low, high, mean, deviations, self.scale or 1.0, sample, sketch)
 
 
 def _pool(pieces: Sequence[tuple[int, float, float]]) -> tuple[int, float, float]:
     """Combine (count, mean, sum of squared deviations), as in Chan et al. 1979."""
+    if len(pieces) == 1:
+        return pieces[0]
     count = sum(n for n, _, _ in pieces)
     mean = sum(n * centre for n, centre, _ in pieces) / max(count, 1)
     spread = sum(rest + n * (centre - mean) * (centre - mean) for n, centre, rest in pieces)

@@ -23,6 +23,9 @@ from initaudit.model.hints import Hints
 from initaudit.model.network import Model
 from initaudit.model.tensor import Tensor
 
+_PLAIN = (Texture.RANDOM, Texture.ORTHOGONAL)
+_ODDEST_FIRST = (*(texture for texture in Texture if texture not in _PLAIN), *_PLAIN)
+
 
 class Memory:
     """A ``Scanner`` that reads each tensor once, however often the model is analysed."""
@@ -72,8 +75,7 @@ def _set_texture(layer: Layer) -> None:
     """That of its oddest part. A part of zeros, such as a zero query, says nothing of the rest."""
     found = {texture(stats, layer.spectra.get(i)) for i, stats in enumerate(layer.part_stats)}
     found = found - {Texture.CONSTANT} or found
-    order = [*(t for t in Texture if t not in (Texture.RANDOM, Texture.ORTHOGONAL)), Texture.RANDOM]
-    layer.texture = next((t for t in order if t in found), Texture.ORTHOGONAL)
+    layer.texture = min(found, key=_ODDEST_FIRST.index)
 
 
 def _judge_state(facts: Facts) -> None:

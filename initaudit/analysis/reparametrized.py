@@ -14,6 +14,8 @@ from initaudit.model.tensor import Tensor
 
 #: A training step runs one; a few more stand in for the first steps.
 POWER_ITERATIONS = 3
+#: Folding computes every value, also of a tensor that only repeats a few stored ones.
+MOST_EXPANDED = 1 << 20
 
 _DIRECTION = re.compile(
     r"(?P<owner>.*?)parametrizations\.(?P<name>\w+)\.original1?|(?P<stem>.+)_(?:v|orig)", re.S
@@ -111,13 +113,18 @@ def _recognize(key: str, stem: str | None, tensors: Mapping[str, Tensor]) -> Rep
     return None
 
 
+def _too_large_to_expand(weight: Reparametrized) -> bool:
+    return weight.size > MOST_EXPANDED and (weight.direction.expanded or weight.partner.expanded)
+
+
 def fold(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The tensors in their order, with the parts of each reparametrized one replaced by it."""
     folded: dict[str, tuple[str, Reparametrized]] = {}
     for key, tensor in tensors.items():
         if key.endswith(("_v", "_orig", ".original", ".original1")) and tensor.size:
             match = _DIRECTION.fullmatch(key)
-            if match and (weight := _recognize(key, match["stem"], tensors)):
+            weight = match and _recognize(key, match["stem"], tensors)
+            if match and weight and not _too_large_to_expand(weight):
                 folded[key] = (match["stem"] or match["owner"] + match["name"], weight)
     absorbed = {key for name, weight in folded.values() for key in (name, *weight.others)}
     return dict(

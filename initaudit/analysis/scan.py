@@ -15,7 +15,7 @@ from initaudit.model.tensor import Tensor
 Progress = Callable[[int, int], None]
 
 #: Chunks per job, so that several cores share one large tensor.
-JOB_CHUNKS = 64
+JOB_CHUNKS = 16
 #: Smaller jobs are mostly Python, where a second thread only contends for the interpreter.
 THREADED_SIZE = 1 << 15
 
@@ -57,9 +57,9 @@ def scan(requests: Sequence[Request], progress: Progress | None = None) -> list[
     """The default ``Scanner``. An expanded tensor is read once, and gets moments only."""
     bands: list[list[_Band]] = []
     for tensor, parts in requests:
-        stored = tensor.unexpanded()
-        if stored.size != tensor.size:
-            tensor, parts = stored, (whole(stored),)
+        if tensor.expanded:
+            tensor = tensor.unexpanded()
+            parts = (whole(tensor),)
         bands.append([_Band(tensor, list(row)) for _, row in groupby(parts, lambda p: p.rows)])
     jobs = [(band, rows) for own in bands for band in own for rows in band.jobs]
     total = sum(len(rows) * band.parts[0].width for band, rows in jobs)

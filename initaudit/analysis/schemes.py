@@ -123,7 +123,7 @@ def closest_scheme(layer: Layer) -> str | None:
     candidates += [(f"normal({std:g})", std) for std in COMMON_STDS if form == "normal"]
     # Within the sampling noise, the earlier and likelier scheme wins.
     noise = 2 / math.sqrt(2 * stats.size)
-    name, std = min(
-        candidates, key=lambda pair: round(max(abs(math.log(stats.std / pair[1])), noise), 9)
-    )
+    errors = [abs(math.log(stats.std / std)) for _, std in candidates]
+    limit = max(min(errors), noise) + 1e-9
+    name, std = next(pair for pair, e in zip(candidates, errors, strict=True) if e <= limit)
     return name if near(stats.std, std, stats.size, 0.05) else None

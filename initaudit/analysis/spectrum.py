@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,22 +36,20 @@ def cost(part: Part) -> int:
     return side * part.size + 16 * side**3
 
 
-def _blocks(tensor: Tensor, part: Part) -> Iterator[Array]:
+def _blocks(tensor: Tensor, part: Part, scale: float) -> Iterator[Array]:
     size = max(BLOCK // part.width, 1) * part.width
     for chunk in tensor.chunks(part.rows.start * part.width, part.rows.stop * part.width, size):
         block = tensor.to_host(chunk).reshape(-1, part.width)
-        yield block[:, part.columns.start : part.columns.stop]
+        yield block[:, part.columns.start : part.columns.stop] / block.dtype.type(scale)
 
 
 def _eigenvalues(tensor: Tensor, part: Part, scale: float, dtype: Any) -> Array:
-    blocks = (
-        (block / block.dtype.type(scale)).astype(dtype, copy=False)
-        for block in _blocks(tensor, part)
-    )
+    blocks = (block.astype(dtype, copy=False) for block in _blocks(tensor, part, scale))
     if len(part.rows) >= len(part.columns):
-        gram = sum((block.T @ block for block in blocks), np.zeros(()))
+        gram = reduce(np.add, ((block.T @ block).astype(np.float64) for block in blocks))
     else:
-        matrix = np.concatenate(list(blocks))
+        first, *others = blocks
+        matrix = np.concatenate([first, *others]) if others else first
         gram = matrix @ matrix.T
     return np.maximum(np.linalg.eigvalsh(gram)[::-1].astype(np.float64), 0)
 

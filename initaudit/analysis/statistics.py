@@ -106,15 +106,19 @@ class Stats(NamedTuple):
         return self.constant and self.high == 0
 
 
+def _flat_shape(count: int, value: float) -> Shape:
+    return Shape(count, zero_share=float(count > 0 and value == 0))
+
+
 def _shape(sample: Array) -> Shape:
     values = np.sort(sample[np.isfinite(sample)]).astype(np.float64)
     count = len(values)
     if not count or values[0] == values[-1]:
-        return Shape(count, zero_share=float(count > 0 and values[0] == 0))
+        return _flat_shape(count, values[0] if count else 0.0)
     tiny = FLOAT32.smallest_normal
-    below, negative, _ = np.searchsorted(values, (-tiny, 0, 0))
-    positive, above = np.searchsorted(values, (0, tiny), "right")
-    zeros = int(positive - negative)
+    below, negative = values.searchsorted((-tiny, 0.0)).tolist()
+    positive, above = values.searchsorted((0.0, tiny), "right").tolist()
+    zeros = positive - negative
     nonzero = np.concatenate((values[:negative], values[positive:])) if zeros else values
     robust = (nonzero[3 * len(nonzero) // 4] / 2 - nonzero[len(nonzero) // 4] / 2) / NORMAL_MEDIAN
     cut = int(len(nonzero) * SHOULDER / 2)
@@ -123,14 +127,15 @@ def _shape(sample: Array) -> Shape:
     values /= max(-values[0], values[-1])
     squares = np.square(values - values.sum() / count)
     kurtosis = count * (squares @ squares) / squares.sum() ** 2
-    denormals = int(above - below) - zeros
+    denormals = above - below - zeros
     return Shape(
         count, float(kurtosis), float(robust), zeros / count, denormals / count, int(distinct), core
     )
 
 
 def _copies(prints: Array, tolerance: Array) -> int:
-    return int(np.count_nonzero((np.abs(prints[1:] - prints[:-1]) <= tolerance[1:]).all(1)))
+    close = np.abs(prints[1:] - prints[:-1]) <= tolerance[1:]
+    return int(np.count_nonzero(close.all(1))) if np.count_nonzero(close) else 0
 
 
 def _jumps(squares: Array) -> int:
@@ -163,7 +168,7 @@ def _lines(squares: Array, sums: Array, prints: Array) -> Lines:
     return Lines(
         count,
         float(relative @ relative) / max(len(squares) - 1, 1),
-        float(sums @ sums / squares.sum()),
+        float(sums @ sums / (typical * len(squares))),
         empty,
         copies,
         _copies(prints, tolerance) if copies else 0,
@@ -198,10 +203,11 @@ def condense(partial: Partial) -> Stats:
     size = partial.finite + partial.nans + partial.infinities
     mean = partial.mean * partial.scale
     std = math.sqrt(max(partial.deviations, 0) / max(partial.finite, 1)) * partial.scale
-    if partial.low == partial.high:
+    constant = partial.low == partial.high
+    if constant:
         mean, std = partial.low, 0.0
     with np.errstate(all="ignore"):
-        shape = _shape(partial.sample)
+        shape = _flat_shape(len(partial.sample), mean) if constant else _shape(partial.sample)
         matrix = None if partial.sketch is None else _matrix(partial.sketch, partial.scale)
     counts = (size, partial.nans, partial.infinities)
     return Stats(*counts, mean, std, partial.low, partial.high, shape, matrix)

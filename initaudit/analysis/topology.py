@@ -116,6 +116,10 @@ class Topology:
 
     def _through(self, source: int, user: int, later: Ahead) -> Ahead:
         node = self.nodes[user]
+        if self.carries(user):
+            return later
+        if node.op is Op.NORM:
+            return later._replace(norm=node.attrs["kind"], cancelled=True)
         is_branch = self.branches.get(user) == source
         base = Ahead(
             bypassed=is_branch or later.bypassed,
@@ -123,10 +127,6 @@ class Topology:
             branch=user if is_branch else later.branch,
             hidden=later.hidden or self.is_layer(user),
         )
-        if self.carries(user):
-            return later
-        if node.op is Op.NORM:
-            return later._replace(norm=node.attrs["kind"], cancelled=True)
         if self.is_layer(user):
             return base._replace(cancelled=later.cancelled)
         if self.is_activation(user):

@@ -28,6 +28,9 @@ from initaudit.model.tensor import Tensor
 
 #: One fault can hide another, so the copy is audited and repaired up to this often.
 ROUNDS = 5
+#: A few stored bytes can stand for any number of values, which a repair would have to write.
+MOST_EXPANDED = 1 << 26
+VAST = f"it repeats a few stored values, and would grow to over {MOST_EXPANDED:,}"
 
 Measure = Callable[[Mapping[str, Tensor]], Model]
 
@@ -95,10 +98,17 @@ class Plan:
         return as_function("\n".join(suggest(*pair) for pair in self._applied if pair[1]))
 
 
+def _is_vast(facts: Facts, repair: Repair) -> bool:
+    tensor = facts.tensors[repair.tensor]
+    return tensor.size > MOST_EXPANDED and tensor.expanded
+
+
 def _obstacle(facts: Facts, finding: Finding) -> str:
     """Why the finding cannot be repaired, if it cannot."""
     if finding.unfixable:
         return finding.unfixable
+    if any(_is_vast(facts, repair) for repair in finding.repairs):
+        return VAST
     if not any(on_stored(facts, finding.repairs)):
         return "no change to the weights mends it"
     if not any(facts.is_fresh(repair.tensor) for repair in finding.repairs):
@@ -182,6 +192,8 @@ def make_plan(
     if scheme != "auto" or reinit:
         facts, findings, _ = judge(model, settings, memory)
         repairs = _anew(facts, findings, scheme, _named(facts, reinit), settings.isometric_tau)
+        if vast := next((repair for repair in repairs if _is_vast(facts, repair)), None):
+            raise UsageError(f"{vast.tensor} cannot be drawn anew: {VAST}")
         reason = "--reinit" if scheme == "auto" else f"--scheme {scheme}"
         plan.apply(facts, ((repair, reason) for repair in repairs))
         if scheme == "lsuv":

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from initaudit.analysis.facts import Facts
 from initaudit.analysis.pipeline import Memory, analyse
@@ -35,6 +35,8 @@ def _run_rules(facts: Facts, settings: Settings) -> list[Finding | Skipped]:
             outcomes.append(outcome)
             if isinstance(outcome, Finding) and outcome.severity >= Severity.WARNING:
                 audit.explained.update(outcome.tensors)
+                for repair in outcome.repairs:
+                    audit.repairs.setdefault(repair.tensor, []).append(repair)
     return outcomes
 
 
@@ -55,6 +57,15 @@ def apply_settings(findings: Iterable[Finding], settings: Settings) -> list[Find
     return sorted(kept, key=lambda finding: -finding.severity)
 
 
+def _unread(model: Model) -> Iterator[Skipped]:
+    by_reason: dict[str, list[str]] = {}
+    for name, reason in model.unread.items():
+        by_reason.setdefault(reason, []).append(name)
+    for reason, (name, *others) in by_reason.items():
+        more = f" and {len(others)} more" if others else ""
+        yield Skipped("all", f"{name}{more} could not be judged: {reason}")
+
+
 def judge(
     model: Model, settings: Settings, memory: Memory, progress: Progress | None = None
 ) -> tuple[Facts, list[Finding], list[Skipped]]:
@@ -67,11 +78,7 @@ def judge(
         lambda hints, residual: _run_rules(analyse(model, hints, None, memory, residual), settings),
     )
     skipped = [x for x in outcomes if isinstance(x, Skipped) and _selected(x.rule, settings)]
-    if model.unread:
-        name, reason = next(iter(model.unread.items()))
-        others = f" and {len(model.unread) - 1} more" if len(model.unread) > 1 else ""
-        skipped.append(Skipped("all", f"{name}{others} could not be judged: {reason}"))
-    return facts, apply_settings(findings, settings), skipped
+    return facts, apply_settings(findings, settings), [*skipped, *_unread(model)]
 
 
 def check(

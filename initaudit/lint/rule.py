@@ -32,6 +32,8 @@ class Audit:
         self.rule = ""
         #: Tensors that a warning or an error already names. One cause is one finding.
         self.explained: set[str] = set()
+        #: What those findings do to each tensor.
+        self.repairs: dict[str, list[Repair]] = {}
         self._shared: dict[object, Any] = {}
         some_train = any(layer.tensor.trainable for layer in facts.layers)
         self._judged = [

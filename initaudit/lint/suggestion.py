@@ -6,6 +6,7 @@ import keyword
 import math
 import re
 from collections.abc import Iterable
+from itertools import groupby, pairwise
 
 from initaudit.analysis.facts import Facts
 from initaudit.analysis.schemes import RELU_GAIN
@@ -84,19 +85,28 @@ def _call(facts: Facts, repair: Repair) -> str:
     return f"nn.init.normal_({target}, std={value:.4g})"
 
 
+def _ranges(numbers: list[int]) -> str:
+    """Code that counts through the sorted numbers."""
+    step = min(b - a for a, b in pairwise(numbers))
+    runs = []
+    for _, members in groupby(enumerate(numbers), lambda pair: pair[1] - step * pair[0]):
+        run = [number for _, number in members]
+        bounds = [run[0], run[-1] + 1, step] if step > 1 else [run[0], run[-1] + 1][not run[0] :]
+        runs.append(f"range({', '.join(map(str, bounds))})")
+    return runs[0] if len(runs) == 1 else f"[*{', *'.join(runs)}]"
+
+
 def _loop(call: str, keys: list[str]) -> str | None:
-    """One line for keys that differ in one evenly spaced number."""
+    """One line for keys that differ in one number."""
     columns = list(zip(*(_NUMBER.split(key) for key in keys), strict=True))
     varying = [index for index, column in enumerate(columns) if len(set(column)) > 1]
     if len(keys) < LOOP_FROM or len(varying) != 1 or not _PLAIN.fullmatch(keys[0]):
         return None
     numbers = sorted(map(int, columns[varying[0]]))
-    run = range(numbers[0], numbers[-1] + 1, numbers[1] - numbers[0] or 1)
-    if len(run) != len(keys) or set(map(str, run)) != set(columns[varying[0]]):
+    if set(map(str, numbers)) != set(columns[varying[0]]):  # leading zeros
         return None
     name = "".join("{i}" if index in varying else column[0] for index, column in enumerate(columns))
-    bounds = f"{run.start}, {run.stop}{f', {run.step}' * (run.step > 1)}"
-    return f"for i in range({bounds}): " + call.format(f"model.get_parameter(f{name!r})")
+    return f"for i in {_ranges(numbers)}: " + call.format(f"model.get_parameter(f{name!r})")
 
 
 def suggest(facts: Facts, repairs: Iterable[Repair]) -> str:

@@ -36,4 +36,3 @@ class Measurements(NamedTuple):
     backward: bool
     #: Cross-entropy of the first output against random labels, if it can be read as logits.
     first_loss: float | None = None
-    classes: int | None = None

@@ -18,8 +18,9 @@ class Tensor(ABC):
     ``trainable`` is False for buffers and frozen parameters, and None where the source is silent.
     """
 
-    #: Values to handle at a time. Cache-sized on a CPU; a device does better with more.
-    chunk_size = 1 << 17
+    #: Values to handle at a time: few enough for the cache, and enough that threads seldom wait
+    #: for the interpreter. A device does better with more.
+    chunk_size = 1 << 19
 
     def __init__(
         self,
@@ -45,6 +46,10 @@ class Tensor(ABC):
     def unexpanded(self) -> Tensor:
         """This tensor with every axis that merely repeats (stride 0) cut to length one."""
         return self
+
+    @property
+    def expanded(self) -> bool:
+        return self.unexpanded().size != self.size
 
     def to_device(self, array: Array) -> Array:
         """A NumPy array as the kind of array that ``chunks`` yields."""

@@ -89,7 +89,7 @@ class Flow:
                 and table.kind == "embedding"
             ):
                 moments = Moments(moments.mean, 0.0, moments.fixed + moments.signal)
-            self.steps.append(step._replace(moments=moments))
+            self.steps.append(step if moments is step.moments else step._replace(moments=moments))
 
     def __getitem__(self, index: int) -> Moments:
         return self.steps[index].moments

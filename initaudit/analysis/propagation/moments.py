@@ -54,18 +54,16 @@ UNIT = Moments(signal=1.0)
 
 def _blend(mean: float, fixed: float, sources: Sequence[tuple[float, Moments]]) -> Moments:
     """A signal made of independent pieces, each given with its variance and its origin."""
-    signal = sum(variance for variance, _ in sources)
+    signal = sum([variance for variance, _ in sources])
     if not 0 < signal < math.inf:
         return Moments(mean, fixed, signal)
-    shares = [(variance / signal, origin) for variance, origin in sources]
-    return Moments(
-        mean,
-        fixed,
-        signal,
-        sum(share * origin.shared for share, origin in shares),
-        1 / sum(share / max(origin.dilution, 1e-100) for share, origin in shares),
-        sum(share * origin.chaos for share, origin in shares),
-    )
+    shared = undiluted = chaos = 0.0
+    for variance, origin in sources:
+        if share := variance / signal:
+            shared += share * origin.shared
+            undiluted += share / max(origin.dilution, 1e-100)
+            chaos += share * origin.chaos
+    return Moments(mean, fixed, signal, shared, 1 / undiluted, chaos)
 
 
 def add(a: Moments, b: Moments) -> Moments:
@@ -74,14 +72,17 @@ def add(a: Moments, b: Moments) -> Moments:
 
 def multiply(a: Moments, b: Moments) -> Moments:
     fixed = a.fixed * b.steady + b.fixed * a.mean * a.mean
-    both = a._replace(shared=a.shared * b.shared)
-    pieces = ((a.signal * b.steady, a), (b.signal * a.steady, b), (a.signal * b.signal, both))
+    pieces = [(a.signal * b.steady, a)]
+    if b.signal:
+        both = a._replace(shared=a.shared * b.shared)
+        pieces += (b.signal * a.steady, b), (a.signal * b.signal, both)
     return _blend(a.mean * b.mean, fixed, pieces)
 
 
 def mix(parts: Sequence[Moments], sizes: Sequence[float]) -> Moments:
     """Values drawn from several signals, as in a concatenation."""
-    weighted = [(size / sum(sizes), part) for size, part in zip(sizes, parts, strict=True)]
+    total = sum(sizes)
+    weighted = [(size / total, part) for size, part in zip(sizes, parts, strict=True)]
     mean = sum(share * part.mean for share, part in weighted)
     fixed = sum(share * (p.fixed + (p.mean - mean) * (p.mean - mean)) for share, p in weighted)
     return _blend(mean, fixed, [(share * part.signal, part) for share, part in weighted])

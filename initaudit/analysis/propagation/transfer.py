@@ -75,7 +75,7 @@ def _linear(node: Node, operands: Sequence[Moments]) -> Step:
     inside = _coverage(node, math.prod(kernel[2:])) if node.op is Op.CONV and kernel else 1.0
     out = contract(a, b, fan_in * inside)
     slopes = (fan_out * inside * b.power, fan_out * a.power)
-    return Step(out._replace(dilution=out.dilution * inside), slopes)
+    return Step(out if inside == 1 else out._replace(dilution=out.dilution * inside), slopes)
 
 
 def _embedding(node: Node, operands: Sequence[Moments]) -> Step:
