@@ -6,6 +6,7 @@ step takes beyond the median step: two whole runs differ by more than that from 
 """
 
 import argparse
+import gc
 import statistics
 import sys
 import time
@@ -49,6 +50,7 @@ def measure(build, device, intervals):
     start = clock()
     monitor = Monitor(model, (torch.randn(shape, device=device),))
     audit, plain, watched, own = clock() - start, [], [], 0.0
+    gc.collect()  # else the one collection that importing torch makes due lands in some step
     for _ in range(intervals * DEFAULT_INTERVAL):
         x = torch.randn(shape, device=device)
         start = clock()
@@ -70,7 +72,7 @@ def measure(build, device, intervals):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--intervals", type=int, default=3)
+    parser.add_argument("--intervals", type=int, default=4)
     args = parser.parse_args()
     rows = [measure(build, args.device, args.intervals) for build in (mlp, cnn, transformer)]
     headers = ["Model", "Audit s", "Step ms", "Monitor ms per interval", "Share"]

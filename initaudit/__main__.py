@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import sys
 
 INTERRUPTED = 130
@@ -15,6 +16,8 @@ def main() -> None:
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Imports and graphs make many objects and few cycles, so looking for them is wasted time.
     gc.set_threshold(100_000)
+    # A cancelled CI job then cleans up as Ctrl-C does.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         from initaudit.cli.command import run
 
@@ -22,7 +25,8 @@ def main() -> None:
     except KeyboardInterrupt:
         print("initaudit: interrupted", file=sys.stderr, flush=True)
         os._exit(INTERRUPTED)  # without waiting for threads that are still reading
-    gc.freeze()  # spares the interpreter a last collection
+    if "torch" not in sys.modules:  # whose extensions would report their objects as leaked
+        gc.freeze()  # spares the interpreter a last collection
     sys.exit(status)
 
 

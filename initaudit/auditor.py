@@ -74,7 +74,10 @@ class Auditor:
         if request.dry_run:
             return self._judge(loaded, subject, settings, memory)._replace(fix=fix)
         if loaded.stored and destination:
-            formats.write_copy(loaded.stored, loaded.for_file(plan.replacements), destination)
+            keys = loaded.file_keys()
+            written = {keys[key]: new for key, new in plan.replacements.items() if key in keys}
+            formats.write_copy(loaded.stored, written, destination)
+            fix = fix._replace(changes=[change for change in fix.changes if change.tensor in keys])
             loaded = self._load(subject._replace(path=destination))
         else:
             from initaudit.probe.live import overwrite

@@ -15,6 +15,7 @@ from initaudit.analysis.scan import Scanner, scan
 from initaudit.errors import UsageError
 from initaudit.model.network import Model
 from initaudit.model.tensor import Tensor
+from initaudit.probe.extras import require
 
 if TYPE_CHECKING:
     from initaudit.probe.distributed.ranks import Ranks
@@ -71,6 +72,8 @@ class Loaded:
         #: Every file that was read, the weights first.
         self.files = list(self.stored.files) if self.stored else []
         self.model = self._build(subject.code) if subject.code else self._read(subject.probe, {})
+        if not (self.stored or self.model.tensors):  # a gate that checks nothing must not pass
+            raise UsageError(_nothing_to_judge(self.model, subject))
 
     def _build(self, code: str) -> Model:
         from initaudit.probe.user_code import build_model
@@ -87,14 +90,13 @@ class Loaded:
             model.steps, model.extras = self.stored.steps, self.stored.extras
         return model
 
-    def for_file(self, replacements: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        """Under the file's keys, which code may spell otherwise, and only those that it has."""
+    def file_keys(self) -> dict[str, str]:
+        """The file's key for each tensor of the model that it holds; code may spell it otherwise."""
         if not (self.stored and self.subject.code):
-            return replacements
+            return {key: key for key in self.model.tensors}
         from initaudit.probe.user_code import stored_keys
 
-        keys = stored_keys(self.module, self.stored)
-        return {keys[key]: tensor for key, tensor in replacements.items() if key in keys}
+        return stored_keys(self.module, self.stored)
 
     def measure(self, replacements: Mapping[str, Tensor]) -> Model:
         """Probe the model as it would be with these tensors."""
@@ -119,7 +121,17 @@ class Loaded:
         return model
 
 
+def _nothing_to_judge(model: Model, subject: Subject) -> str:
+    for key, reason in model.unread.items():
+        return f"no weight of {model.path} can be judged: {key} is {reason}"
+    advice = "; of a checkpoint, pass the entry with the weights" * isinstance(
+        subject.live, Mapping
+    )
+    return f"{model.path} holds no floating-point torch tensors{advice}"
+
+
 def _read_state_dict(weights: Mapping[str, Any]) -> Model:
+    require("torch", "auditing a state dict")
     from initaudit.probe.live import read_state_dict
 
     return read_state_dict(weights)

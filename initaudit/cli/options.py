@@ -57,6 +57,7 @@ class Flags(NamedTuple):
     def check(self) -> None:
         """Refuse options that contradict each other, or that would silently do nothing."""
         shaped = self.scheme or self.reinit or self.seed is not None
+        runs = self.probe or self.declared_models or self.scheme
         for wrong, message in (
             (
                 not (self.paths or self.model or self.declared_models),
@@ -71,6 +72,7 @@ class Flags(NamedTuple):
                 self.repairs and not self.paths,
                 "--fix copies a file, but no PATH is given; --export-plan gives it as code",
             ),
+            (self.device and not runs, "--device needs --probe"),
             (self.plans and self.write_baseline, "--write-baseline cannot go with a repair"),
             (self.config and self.isolated, "--config and --isolated contradict each other"),
         ):

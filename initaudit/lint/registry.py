@@ -4,18 +4,13 @@ from __future__ import annotations
 
 import importlib
 import os
-import sys
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
-from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from initaudit.errors import UsageError
 from initaudit.lint.registry_pages import PAGES
-
-if TYPE_CHECKING:
-    from importlib.metadata import EntryPoint
 
 ENTRY_POINT_GROUP = "initaudit.rules"
 
@@ -64,30 +59,13 @@ def built_in_rules() -> dict[str, Rule]:
     return {rule.name: rule for rule in rules}
 
 
-def _mentions_our_group(folder: str) -> bool:
-    """Whether a package in one entry of ``sys.path`` may register a rule."""
-    try:
-        names = os.listdir(folder or ".")  # noqa: PTH208
-    except OSError as error:
-        return isinstance(error, NotADirectoryError)  # a zip file
-    files = (Path(folder, name, "entry_points.txt") for name in names if name.endswith("-info"))
-    return any(file.is_file() and ENTRY_POINT_GROUP.encode() in file.read_bytes() for file in files)
-
-
-def _entry_points() -> Iterable[EntryPoint]:
-    """Importing the library that lists them takes a fifth of a small audit, so look first."""
-    if not any(map(_mentions_our_group, sys.path)):
-        return ()
-    from importlib.metadata import entry_points
-
-    return entry_points(group=ENTRY_POINT_GROUP)
-
-
 @cache
 def all_rules() -> dict[str, Rule]:
     """Every rule that the engine runs, by name, in alphabetical order."""
+    from importlib.metadata import entry_points
+
     rules = dict(built_in_rules())
-    for entry in _entry_points():
+    for entry in entry_points(group=ENTRY_POINT_GROUP):
         name = entry.name.replace("_", "-")
         if name in rules or name in PAGES:
             raise UsageError(f"{entry.value} registers the rule {name!r}, but that name is taken")

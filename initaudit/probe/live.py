@@ -73,8 +73,9 @@ def _run_on_guess(model: Model, subject: Subject, *, probe: bool, device: Device
         raise ModelCodeError(f"{failures[0]}. That input was a guess: {advice}") from failures[0]
     if probe:
         raise UsageError(f"the input of {subject.name} cannot be guessed: {advice}")
+    tried = f" On a guess, {failures[0]}." if failures else ""
     model.notes.append(
-        f"No input could be guessed, so the module tree stands in for the graph; {advice}."
+        f"No input could be guessed, so the module tree stands in for the graph; {advice}.{tried}"
     )
 
 

@@ -14,9 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from initaudit.model.dtypes import Array
+from initaudit.analysis.partial import whole
+from initaudit.analysis.spectrum import spectrum
+from initaudit.model.dtypes import DTYPES, Array
 from initaudit.model.functions import FUNCTIONS
 from initaudit.model.measurements import Measured
+from initaudit.model.tensor import ArrayTensor
 
 #: Values summed at a time in float32, which keeps the rounding error below 1e-4.
 BLOCK = 1 << 22
@@ -57,9 +60,9 @@ def _rank(rows: Array) -> dict[str, Any]:
     if not np.isfinite(rows).all():
         return {}
     rows -= rows[0].copy()
-    values = np.linalg.svd(rows - rows.mean(0), compute_uv=False)
-    shares = values[values > 0] / values.sum()
-    rank = math.exp(-(shares * np.log(shares)).sum()) if len(shares) else 0.0
+    rows -= rows.mean(0)
+    matrix = ArrayTensor(rows, DTYPES["float64"])
+    rank = spectrum(matrix, whole(matrix, rows.shape[1]), np.abs(rows).max()).effective_rank
     return {"rank": rank, "rank_limit": min(len(rows) - 1, rows.shape[1])}
 
 

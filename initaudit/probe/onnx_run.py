@@ -115,7 +115,8 @@ def _fresh_folded(model: Model) -> set[int]:
 
 def probe_onnx(model: Model, example_inputs: Any = None, device: Any = None) -> Model:
     """The model with measurements, from a run on the values in ``model.tensors``."""
-    require("onnxruntime", f"probing {model.path}")
+    for package in ("onnxruntime", "onnx"):
+        require(package, f"probing {model.path}")
     from initaudit.probe.onnx_session import RunError, Runnable, describe, rows
 
     assert model.graph is not None
@@ -148,7 +149,6 @@ def probe_onnx(model: Model, example_inputs: Any = None, device: Any = None) -> 
         device,
         backward=False,
         first_loss=None if logits is None else _first_loss(logits),
-        classes=None if logits is None else logits.shape[-1],
     )
     note = f"onnxruntime ran it forward only, on {describe(feeds[0])}: gradients are predicted."
     return replace(model, measurements=measurements, notes=[*model.notes, note])

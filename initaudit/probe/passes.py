@@ -58,13 +58,13 @@ def _projection(output: torch.Tensor, random: torch.Generator) -> torch.Tensor:
 
 
 def _loss(graph: Graph, outputs: list[torch.Tensor]) -> tuple[Any, torch.Tensor | None]:
-    """What to differentiate, and the cross-entropy within it if the first output is logits."""
+    """What to differentiate, and the cross-entropy on random labels if the model gives logits."""
     random = torch.Generator().manual_seed(0)
     pairs = zip(outputs, graph.outputs, strict=True)
     floats = [(x, node) for x, node in pairs if x.is_floating_point() and x.numel()]
-    if floats and not floats[0][0].ndim:  # the model computes a loss of its own
-        return floats[0][0], None
     heads = [x for x, node in floats if reads_as_logits(graph, node)]
+    if floats and not floats[0][0].ndim:  # the model computes a loss of its own
+        return floats[0][0], _cross_entropy(heads[0].detach(), random) if heads else None
     if heads and heads[0] is outputs[0]:  # beside logits, hidden states are for information
         entropies = [_cross_entropy(logits, random) for logits in heads]
         return sum(entropies), entropies[0]
@@ -109,7 +109,6 @@ class _Passes:
                 str(outputs[0].device if outputs else self._device),
                 backward,
                 first_loss=None if entropy is None else entropy.item(),
-                classes=None if entropy is None else outputs[0].shape[-1],
             )
         del outputs, loss, entropy
         if watcher.noisy:

@@ -126,11 +126,12 @@ def legend(result: Result, omissions: str) -> str:
 
 def draw(result: Result, fold: bool = True) -> str:
     """The table as text, without the columns in which nothing is known."""
+    from tabulate import tabulate  # slow to import, and a passing hook prints no table
+
     shown = rows(result, fold)
     used = [i for i in range(len(HEADERS)) if any(row[i].strip("-") for row in shown)]
-    table = [HEADERS, *shown]
-    widths = {i: max(len(row[i]) for row in table) for i in used}
-    lines = ["  ".join(row[i].ljust(widths[i]) for i in used).rstrip() for row in table]
+    # As a plain row, the heading gets no padding, which would cost twenty columns.
+    kept = [[row[i] for i in used] for row in (HEADERS, *shown)]
+    table = tabulate(kept, tablefmt="plain", disable_numparse=True)
     folded = f"Rows are folded; --layers all lists all {len(result.layers):,} layers."
-    lines.append(legend(result, folded * (len(shown) < len(result.layers))))
-    return "\n".join(lines).rstrip()
+    return f"{table}\n{legend(result, folded * (len(shown) < len(result.layers)))}".rstrip()

@@ -24,7 +24,8 @@ from initaudit.training.readings import Alert, Reading, charts
 from initaudit.training.watch import Watch
 from initaudit.training.weights import suppressed_channels, weight_ranks
 
-DEFAULT_INTERVAL = 200
+#: Keeps the cost under 2% even where a step takes a few milliseconds (benchmarks/monitor.py).
+DEFAULT_INTERVAL = 250
 #: Inputs and gradients are watched at this many layers, spread evenly over the depth.
 WATCHED_LAYERS = 8
 

@@ -110,3 +110,26 @@ def test_code_gives_the_graph_for_repairing_a_file_with_other_keys(cli):
 def test_annotations_point_to_the_models_source_which_no_report_replaces(cli):
     assert " file=own_code.py," in cli("--model", "own_code:xavier", "--output-format=github").out
     assert cli("--model", "own_code:he", "--output-file", "own_code.py").status == 2
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: he().to("meta"), "layers.0.weight is on the meta device"),
+        (lambda: {"model": he().state_dict(), "epoch": 0}, "pass the entry with the weights"),
+        (torch.nn.ReLU, "holds no floating-point torch tensors"),
+    ],
+)
+def test_a_model_with_nothing_to_judge_does_not_pass(make, message):
+    with pytest.raises(initaudit.InitauditError, match=message):
+        initaudit.audit(make())
+
+
+@pytest.mark.usefixtures("own_code")
+def test_a_repair_lists_only_what_the_copy_holds(cli):
+    weights = xavier().state_dict()
+    del weights["head.weight"]
+    torch.save(weights, "model.pt")
+    options = "--model=own_code:he", "--fix", "--scheme=he_normal", "--output-format=json"
+    changes = cli("model.pt", *options).models[0]["fix"]["changes"]
+    assert [change["tensor"] for change in changes] == list(weights)

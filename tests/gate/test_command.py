@@ -43,6 +43,7 @@ def test_exit_status(cli, arguments, status):
         ("he.safetensors --activation rleu", "did you mean 'relu'?"),
         ("he.safetensors --scheme he_normal", "need --fix"),
         ("he.safetensors --fix --scheme he_nromal", "did you mean 'he_normal'?"),
+        ("he.safetensors --device cpu", "needs --probe"),
         ("--model a:b --fix", "no PATH"),
         ("--declared-models", "needs a `models` entry"),
         (". --fix-output out.safetensors", "take one model, not 3"),

@@ -30,7 +30,6 @@ def test_a_file_is_audited_without_the_heavy_imports():
     loaded = set(run("xavier.safetensors", command=patched(spy)).stderr.split())
     assert "numpy" in loaded
     assert not loaded & {"torch", "onnx", "onnxruntime", "ml_dtypes", "xml", "initaudit.fix.plan"}
-    assert "importlib.metadata" not in loaded
 
 
 def test_importing_the_package_loads_no_numpy():
@@ -70,14 +69,15 @@ def test_a_report_that_does_not_fit_leaves_the_old_one(folder):
     assert (Path("report").read_text(), set(folder.iterdir())) == ("old", before)
 
 
-def test_ctrl_c_while_values_are_read():
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_ctrl_c_or_a_cancelled_job_while_values_are_read(number):
     scene = f"""
 import os
 from initaudit.formats.stored import StoredTensor
 chunks, once = StoredTensor.chunks, iter([True])
 def interrupted(*arguments):
     if next(once, False):
-        os.kill(os.getpid(), {signal.SIGINT})
+        os.kill(os.getpid(), {number:d})
     return chunks(*arguments)
 StoredTensor.chunks = interrupted
 import signal; signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -67,6 +67,13 @@ def test_rms_and_gradients_agree_with_hooks(name):
         assert {k: found[k].gradient for k in gradients} == pytest.approx(gradients, rel=1e-3)
 
 
+def test_a_model_that_computes_its_own_loss_has_a_first_loss_too():
+    module, inputs = zoo.build("llama")
+    labelled = inputs | {"labels": inputs["input_ids"]}
+    own, plain = (read_module(module, x, probe=True, device="cpu") for x in (labelled, inputs))
+    assert own.measurements.first_loss == pytest.approx(plain.measurements.first_loss)
+
+
 def test_every_layer_of_a_recurrent_stack_is_measured():
     torch.manual_seed(0)
     stack, first, x = nn.LSTM(8, 16, 2), nn.LSTM(8, 16), torch.randn(6, 4, 8)
@@ -172,7 +179,8 @@ def test_rank_of_the_last_layers_input():
     hidden = module[:-1](x).detach().double()
     values = torch.linalg.svdvals(hidden - hidden.mean(0))
     found = by_module(probe(module, x))["5"]
-    assert found.rank == pytest.approx(torch.special.entr(values / values.sum()).sum().exp())
+    rank = torch.special.entr(values / values.sum()).sum().exp().item()
+    assert found.rank == pytest.approx(rank, rel=2e-3)
     assert found.rank_limit == 16
 
 

@@ -51,6 +51,7 @@ def test_the_tree_stands_in_where_no_guess_fits():
     model = read_module(nn.Sequential(*layers))
     assert model.graph is None
     assert "module tree" in model.notes[0]
+    assert "run on input 2x3x64x64:float32, raised RuntimeError" in model.notes[0]
     assert model.modules["1"].kind == "LeakyReLU"
     assert model.modules["1"].attrs["negative_slope"] == 0.2
     with pytest.raises(ModelCodeError, match="That input was a guess"):
