@@ -167,6 +167,8 @@ def calls(name, callee, count):
         ([node("MatMul", "x,nowhere", "y")], [], "nothing yields the value 'nowhere'"),
         ([node("MatMul", "y,w", "y")], [], "nothing yields the value 'y'"),
         ([node("Conv", "x,w", "y", group=0)], [], "invalid 'Conv' node"),
+        ([node("Conv", "x,k", "y", kernel_shape=[3])], [], "do not fit its weight"),
+        ([node("Conv", "x,k", "y", strides=[2])], [], "do not fit its weight"),
         ([node("Gemm", "x,w", "y", alpha="two")], [], "invalid 'Gemm' node"),
         ([node("MaxPool", "x", "y", kernel_shape=[9] * 2000)], [], "kernel_shape is too long"),
         ([node("Einsum", "x,w", "y", equation="a" * 2000)], [], "equation is too long"),
@@ -175,7 +177,7 @@ def calls(name, callee, count):
     ],
 )
 def test_invalid_graphs(tmp_path, nodes, functions, cause):
-    model = make(nodes, {"w": normal(4, 3)}, functions=functions)
+    model = make(nodes, {"w": normal(4, 3), "k": normal(2, 2, 3, 3)}, functions=functions)
     with pytest.raises(ReadError, match=cause):
         formats.read(save(tmp_path / "m.onnx", model))
 

@@ -67,11 +67,13 @@ def _einsum(step: Step) -> int:
 
 
 def conv(step: Step) -> int:
-    rank = len(step.integers("kernel_shape") or (step.value(1).shape or ())[2:])
-    groups, strides = step.integer("group", 1), step.integers("strides") or (1,) * rank
-    shape = step.value(1).shape
-    if groups < 1 or min(strides, default=1) < 1 or (shape is not None and len(shape) < 3):
-        raise ValueError("its groups, strides or kernel are impossible")
+    groups, shape = step.integer("group", 1), step.value(1).shape
+    rank = len(step.integers("kernel_shape") or (shape or ())[2:])
+    strides, dilations = (step.integers(name) or (1,) * rank for name in ("strides", "dilations"))
+    if min((groups, *strides, *dilations)) < 1:
+        raise ValueError("its groups, strides or dilations are not positive")
+    if shape is not None and not 0 < len(shape) - 2 == rank == len(strides) == len(dilations):
+        raise ValueError("its kernel, strides or dilations do not fit its weight")
     if shape is not None and known_size(shape[:1]) and shape[0] % groups:
         raise ValueError("its groups do not divide its channels")
     node = step.emit(
@@ -81,7 +83,7 @@ def conv(step: Step) -> int:
         groups=groups,
         stride=strides,
         padding=_padding(step, rank),
-        dilation=step.integers("dilations") or (1,) * rank,
+        dilation=dilations,
         transposed=step.op_type == "ConvTranspose" or None,
         folded_norm=_folded_norm(step),
     )
