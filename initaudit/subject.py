@@ -73,7 +73,7 @@ class Loaded:
         self.files = list(self.stored.files) if self.stored else []
         self.model = self._build(subject.code) if subject.code else self._read(subject.probe, {})
         if not (self.stored or self.model.tensors):  # a gate that checks nothing must not pass
-            raise UsageError(_nothing_to_judge(self.model, subject))
+            raise UsageError(_nothing_to_judge(self.model, isinstance(subject.live, Mapping)))
 
     def _build(self, code: str) -> Model:
         from initaudit.probe.user_code import build_model
@@ -91,7 +91,7 @@ class Loaded:
         return model
 
     def file_keys(self) -> dict[str, str]:
-        """The file's key for each tensor of the model that it holds; code may spell it otherwise."""
+        """The file's key for each tensor that it holds, which code may spell otherwise."""
         if not (self.stored and self.subject.code):
             return {key: key for key in self.model.tensors}
         from initaudit.probe.user_code import stored_keys
@@ -121,12 +121,10 @@ class Loaded:
         return model
 
 
-def _nothing_to_judge(model: Model, subject: Subject) -> str:
+def _nothing_to_judge(model: Model, is_mapping: bool) -> str:
     for key, reason in model.unread.items():
         return f"no weight of {model.path} can be judged: {key} is {reason}"
-    advice = "; of a checkpoint, pass the entry with the weights" * isinstance(
-        subject.live, Mapping
-    )
+    advice = "; of a checkpoint, pass the entry with the weights" if is_mapping else ""
     return f"{model.path} holds no floating-point torch tensors{advice}"
 
 

@@ -13,6 +13,7 @@ from initaudit.lint.findings import Finding
 from initaudit.lint.settings_files import absolute, read_text, relative
 
 VERSION = 1
+_VERSIONS = (VERSION, str(VERSION))
 
 #: (rule, tensor); the tensor is empty for a finding about the whole model.
 Keys = set[tuple[str, str]]
@@ -40,7 +41,7 @@ class Baseline:
         with values.inside(str(file)):
             for path, rules in values.table(_models(read_text(file))).items():
                 with values.inside(path):
-                    baseline.models[path.replace("\\", "/").removeprefix("./")] = {
+                    baseline.models[_plain(path)] = {
                         (rule, tensor)
                         for rule, tensors in values.table(rules).items()
                         for tensor in _names(tensors) or [""]
@@ -49,7 +50,8 @@ class Baseline:
 
     def name(self, model: Path | str) -> str:
         """A file's key is its path; that of a model built by code is the name it is given."""
-        return relative(model, absolute(self.file).parent) if isinstance(model, Path) else model
+        folder = absolute(self.file).parent
+        return _plain(relative(model, folder) if isinstance(model, Path) else model)
 
     def known(self, model: Path | str) -> Keys:
         return self.models.get(self.name(model), set())
@@ -67,6 +69,11 @@ class Baseline:
         return json.dumps({"version": VERSION, "accepted": models}, indent=2) + "\n"
 
 
+def _plain(path: str) -> str:
+    """The same, on whatever system it was typed."""
+    return path.replace("\\", "/").removeprefix("./")
+
+
 def _names(tensors: Any) -> list[str]:
     if not all(isinstance(name, str) for name in values.listed(tensors)):
         raise UsageError(f"expected a list of tensor names, not {tensors!r}")
@@ -78,7 +85,7 @@ def _models(text: str) -> Any:
         document = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise UsageError(f"not a baseline, as it is not valid JSON: {error}") from None
-    if isinstance(document, dict) and str(document.get("version", VERSION)) != str(VERSION):
+    if isinstance(document, dict) and document.get("version", VERSION) not in _VERSIONS:
         raise UsageError(
             f"it has format version {document['version']!r}, and this initaudit reads version "
             f"{VERSION}; upgrade initaudit"

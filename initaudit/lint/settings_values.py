@@ -130,7 +130,7 @@ def severity(value: Any) -> Severity:
 
 def activation(value: Any) -> str:
     name = text(value).removesuffix("()").rpartition(".")[2]  # nn.ReLU() and F.relu too
-    return choice(name, ["none", *ACTIVATIONS], "activation")
+    return choice(name or value, ["none", *ACTIVATIONS], "activation")
 
 
 def precision(value: Any) -> str:

@@ -10,12 +10,19 @@ import numpy as np
 import torch
 from torch import nn
 
-from initaudit.probe.inputs import INTEGERS, InputSpec
+from initaudit.probe.inputs import (
+    INTEGERS,
+    ROWS,
+    TOKENS,
+    USUAL_VOCABULARY,
+    VECTOR_ROWS,
+    InputSpec,
+    as_arguments,
+)
 from initaudit.probe.tensors import type_name
 
-#: Rows of a dummy batch: images and sequences bring many positions each, plain vectors do not.
-ROWS, VECTOR_ROWS, TRACE_ROWS = 8, 64, 2
-TOKENS = 16
+#: A trace needs no statistics, but a batch norm needs two rows.
+TRACE_ROWS = 2
 SEQUENCE_LAYERS = ("RNN", "LSTM", "GRU", "MultiheadAttention")
 CONVOLUTIONS = tuple(f"{kind}{axes}d" for kind in ("Conv", "ConvTranspose") for axes in (1, 2, 3))
 #: Sides to try where a convolutional model does not state one, by its number of spatial axes.
@@ -95,7 +102,7 @@ def _is_time_first(layer: nn.Module | None) -> bool:
 def _vocabulary(module: nn.Module) -> int:
     """The rows of the first embedding table, which is taken to be the one that reads the ids."""
     tables: Any = (layer for layer in module.modules() if _is(layer, "Embedding", "EmbeddingBag"))
-    return next((len(table.weight) for table in tables), 256)
+    return next((len(table.weight) for table in tables), USUAL_VOCABULARY)
 
 
 def prepare(module: nn.Module, example: Any, vocabulary: int | None = None) -> Batch:
@@ -116,13 +123,7 @@ def prepare(module: nn.Module, example: Any, vocabulary: int | None = None) -> B
             return values
         return values.to(getattr(torch, item.dtype) if item.dtype else usual)
 
-    if isinstance(example, Mapping):
-        batch = Batch((), dict(example))
-    else:
-        items = example if type(example) in (tuple, list) else (example,)
-        named = {x.name: x for x in items if isinstance(x, InputSpec) and x.name}
-        batch = Batch(tuple(x for x in items if not (isinstance(x, InputSpec) and x.name)), named)
-    batch = batch.map(as_tensor)
+    batch = Batch(*as_arguments(example)).map(as_tensor)
     sequences = any(x.ndim == 3 for x in batch.tensors()[:1])
     return batch._replace(axis=int(sequences and _is_time_first(first)))
 

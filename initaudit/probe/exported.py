@@ -25,12 +25,11 @@ from initaudit.formats.pt2.program import (
     Step,
     module_stack,
 )
-from initaudit.model.graph import Op
 from initaudit.model.network import Model
 from initaudit.probe.batch import prepare
-from initaudit.probe.inputs import InputSpec
+from initaudit.probe.inputs import InputSpec, vocabulary_of
 from initaudit.probe.live import Device, run
-from initaudit.probe.running import Subject
+from initaudit.probe.running import Specimen
 from initaudit.probe.tensors import materialize
 
 OPERATORS = "add sub mul floordiv truediv mod neg pos eq ne lt le gt ge and_ or_"
@@ -175,13 +174,11 @@ def probe_exported(model: Model, example_inputs: Any, device: Device) -> Model:
         module = ExportedModule(program, model)
     except (RuntimeError, ValueError) as error:
         raise program.file.error("is corrupt: a tensor does not fit its data") from error
-    nodes = model.graph.nodes if model.graph else []
-    tables = (nodes[node.inputs[1]].shape for node in nodes if node.op is Op.EMBEDDING)
-    vocabulary = next((shape[0] for shape in tables if shape), None)
     if example_inputs is None:
         example_inputs = _exported_inputs(program, module.input_names)
     held = module.held
-    subject = Subject(module, model.path, {key: held[key] for key in model.tensors}, {})
+    specimen = Specimen(module, model.path, {key: held[key] for key in model.tensors}, {})
     probed = replace(model, notes=[*model.notes])
-    run(probed, subject, prepare(module, example_inputs, vocabulary), probe=True, device=device)
+    batch = prepare(module, example_inputs, vocabulary_of(model.graph))
+    run(probed, specimen, batch, probe=True, device=device)
     return probed

@@ -1,16 +1,22 @@
-"""Example inputs that are given by shape alone, as on the command line."""
+"""Example inputs, and the dummies for those that are given by shape alone. Needs no torch."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from initaudit.errors import UsageError
 from initaudit.model.dtypes import Array
+from initaudit.model.graph import Graph, Op
 
+#: Rows of a dummy batch: images and sequences bring many positions each, plain vectors do not.
+ROWS, VECTOR_ROWS = 8, 64
+TOKENS = 16
+#: Ids are drawn below this where the model has no embedding table.
+USUAL_VOCABULARY = 256
 FLOATS = ("float32", "float16", "bfloat16", "float64")
 INTEGERS = ("int64", "int32", "int16", "int8", "uint8", "bool")
 ALIASES = {"float": "float32", "half": "float16", "double": "float64", "long": "int64"}
@@ -45,6 +51,23 @@ class InputSpec(NamedTuple):
             limit = 2 if self.dtype == "bool" else int(np.iinfo(self.dtype).max) + 1
             values = random.integers(min(vocabulary, limit), size=self.shape)
         return values.astype(self.dtype) if self.dtype in INTEGERS else values
+
+
+def vocabulary_of(graph: Graph | None) -> int:
+    """The rows of the first table that is looked up by anything but constants."""
+    nodes = graph.nodes if graph else []
+    lookups = (node.inputs for node in nodes if node.op is Op.EMBEDDING)
+    shapes = (nodes[table].shape for ids, table in lookups if nodes[ids].op is not Op.CONSTANT)
+    return next((shape[0] for shape in shapes if shape), USUAL_VOCABULARY)
+
+
+def as_arguments(example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """``example_inputs`` as positional and keyword arguments."""
+    if isinstance(example, Mapping):
+        return (), dict(example)
+    items = example if type(example) in (tuple, list) else (example,)
+    named = {x.name: x for x in items if isinstance(x, InputSpec) and x.name}
+    return tuple(x for x in items if not (isinstance(x, InputSpec) and x.name)), named
 
 
 def _parse(text: str) -> InputSpec:

@@ -1,15 +1,21 @@
-"""Where the batch and the units lie in a node's output, and whether an output is logits."""
+"""What a node's output holds: where the batch and the units lie, and whether it is logits."""
 
 from __future__ import annotations
 
 import math
 
+from initaudit.model.functions import ACTIVATIONS
 from initaudit.model.graph import Graph, Node, Op
 
 Shape = tuple[int, ...]
 
+LAYERS = (Op.LINEAR, Op.MATMUL, Op.CONV, Op.RECURRENT)
 FEATURES_LAST = (Op.LINEAR, Op.MATMUL, Op.EMBEDDING, Op.RECURRENT, Op.TRANSPOSE)
 KEEPS_LOGITS = (Op.MOVE, Op.SLICE, Op.POOL, Op.REDUCE, Op.MULTIPLY, Op.DIVIDE, Op.DROPOUT)
+
+
+def is_activation(node: Node) -> bool:
+    return node.op is Op.FUNCTION and node.attrs["name"] in ACTIVATIONS
 
 
 def _carried(outer: int, batch: int, source: Shape, shape: Shape, node: Node) -> int | None:

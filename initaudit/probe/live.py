@@ -15,7 +15,7 @@ from initaudit.probe import passes
 from initaudit.probe.batch import Batch, find_tensors, guess_inputs, prepare
 from initaudit.probe.distributed.pieces import Piece
 from initaudit.probe.modules import config_of, module_tree
-from initaudit.probe.running import Subject, trace
+from initaudit.probe.running import Specimen, trace
 from initaudit.probe.tensors import is_sharded, view, why_unreadable
 
 Device = str | torch.device | None
@@ -46,23 +46,23 @@ def read_state_dict(state: Mapping[str, Any]) -> Model:
     return model
 
 
-def run(model: Model, subject: Subject, batch: Batch, *, probe: bool, device: Device) -> None:
+def run(model: Model, specimen: Specimen, batch: Batch, *, probe: bool, device: Device) -> None:
     """Give the model the graph, and with ``probe`` the measurements, of a run on this batch."""
     if probe:
-        model.graph, model.measurements = passes.probe(subject, batch, device, model.notes)
+        model.graph, model.measurements = passes.probe(specimen, batch, device, model.notes)
         return
     try:
-        model.graph = trace(subject, batch)
+        model.graph = trace(specimen, batch)
     except MemoryError as error:
-        raise UsageError(f"{subject.name} ran {error}; a smaller one traces as well") from None
+        raise UsageError(f"{specimen.name} ran {error}; a smaller one traces as well") from None
 
 
-def _run_on_guess(model: Model, subject: Subject, *, probe: bool, device: Device) -> None:
+def _run_on_guess(model: Model, specimen: Specimen, *, probe: bool, device: Device) -> None:
     failures = []
-    for specs in guess_inputs(subject.module, probe=probe):
-        batch = prepare(subject.module, specs)
+    for specs in guess_inputs(specimen.module, probe=probe):
+        batch = prepare(specimen.module, specs)
         try:
-            run(model, subject, batch, probe=probe, device=device)
+            run(model, specimen, batch, probe=probe, device=device)
         except ModelCodeError as error:
             failures.append(error)
         else:
@@ -72,22 +72,23 @@ def _run_on_guess(model: Model, subject: Subject, *, probe: bool, device: Device
     if probe and failures:
         raise ModelCodeError(f"{failures[0]}. That input was a guess: {advice}") from failures[0]
     if probe:
-        raise UsageError(f"the input of {subject.name} cannot be guessed: {advice}")
-    tried = f" On a guess, {failures[0]}." if failures else ""
+        raise UsageError(f"the input of {specimen.name} cannot be guessed: {advice}")
+    runs = failures and not isinstance(failures[0].__cause__, NotImplementedError)  # has a forward
+    tried = f" On a guess, {failures[0]}." if runs else ""
     model.notes.append(
         f"No input could be guessed, so the module tree stands in for the graph; {advice}.{tried}"
     )
 
 
-def _trace_unsharded(model: Model, subject: Subject, example_inputs: Any, probe: bool) -> None:
+def _trace_unsharded(model: Model, specimen: Specimen, example_inputs: Any, probe: bool) -> None:
     """Trace on dummy weights of the full shapes, which code written for one shard may not take."""
     if probe:
-        raise UsageError(f"{subject.name} is sharded, so no rank can run it for the probe")
+        raise UsageError(f"{specimen.name} is sharded, so no rank can run it for the probe")
     if example_inputs is None:
-        _run_on_guess(model, subject, probe=False, device=None)
+        _run_on_guess(model, specimen, probe=False, device=None)
         return
     try:
-        run(model, subject, prepare(subject.module, example_inputs), probe=False, device=None)
+        run(model, specimen, prepare(specimen.module, example_inputs), probe=False, device=None)
     except ModelCodeError as error:
         model.notes.append(f"Unsharded, {error}; the module tree stands in for the graph.")
 
@@ -108,18 +109,18 @@ def read_module(
     state = module.state_dict(keep_vars=True)
     _add_tensors(model, state, knows_training=True)
     weights = {key: state[key] for key in model.tensors}
-    subject = Subject(module, model.path, weights, replacements or {})
-    model.tensors.update(subject.replacements)
+    specimen = Specimen(module, model.path, weights, replacements or {})
+    model.tensors.update(specimen.replacements)
     if any(nn.parameter.is_lazy(p) or p.is_meta for p in module.parameters()):
         if probe:
             raise UsageError(f"{model.path} has lazy or meta parameters, so it cannot be probed")
         model.notes.append("Some parameters have no values yet, so the model was not traced.")
     elif any(map(is_sharded, weights.values())):
-        _trace_unsharded(model, subject, example_inputs, probe)
+        _trace_unsharded(model, specimen, example_inputs, probe)
     elif example_inputs is None:
-        _run_on_guess(model, subject, probe=probe, device=device)
+        _run_on_guess(model, specimen, probe=probe, device=device)
     else:
-        run(model, subject, prepare(module, example_inputs), probe=probe, device=device)
+        run(model, specimen, prepare(module, example_inputs), probe=probe, device=device)
     return model
 
 

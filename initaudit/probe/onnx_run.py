@@ -14,15 +14,13 @@ from initaudit.errors import ReadError, UsageError
 from initaudit.formats import onnx as onnx_format
 from initaudit.formats.onnx.reader import Parsed, parse
 from initaudit.model.dtypes import Array
-from initaudit.model.functions import ACTIVATIONS
 from initaudit.model.graph import Graph, Node, Op
 from initaudit.model.measurements import Measured, Measurements
 from initaudit.model.network import Model
 from initaudit.probe.extras import require
-from initaudit.probe.layout import Layout, reads_as_logits
+from initaudit.probe.layout import LAYERS, Layout, is_activation, reads_as_logits
 from initaudit.probe.measuring import Meter
 
-LAYERS = (Op.LINEAR, Op.MATMUL, Op.CONV, Op.RECURRENT)
 #: Their values are those of their input, or come from no input at all.
 UNMEASURED = (Op.MOVE, Op.TRANSPOSE, Op.SLICE, Op.INDEX, Op.INPUT, Op.TENSOR, Op.CONSTANT)
 _CUDA, _CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
@@ -44,8 +42,7 @@ def _providers(device: Any) -> tuple[str, list[Any]]:
 
 def _operand(node: Node) -> int | None:
     """The input that a node's own measures are taken from, if any."""
-    is_activation = node.op is Op.FUNCTION and node.attrs["name"] in ACTIVATIONS
-    return node.inputs[0] if is_activation or node.op in (*LAYERS, Op.SOFTMAX) else None
+    return node.inputs[0] if is_activation(node) or node.op in (*LAYERS, Op.SOFTMAX) else None
 
 
 def _watched(parsed: Parsed) -> dict[int, str]:

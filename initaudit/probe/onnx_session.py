@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +10,23 @@ import numpy as np
 import onnx
 import onnx.inliner
 import onnxruntime
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from initaudit.errors import UsageError
 from initaudit.formats.onnx.reader import Parsed
 from initaudit.model.dtypes import Array
-from initaudit.model.graph import Op
 from initaudit.model.network import Model
-from initaudit.probe.inputs import INTEGERS, InputSpec
+from initaudit.probe.inputs import (
+    INTEGERS,
+    ROWS,
+    TOKENS,
+    VECTOR_ROWS,
+    InputSpec,
+    as_arguments,
+    vocabulary_of,
+)
+from initaudit.probe.onnx_norms import normalize_on_the_batch
 
-#: Rows of a dummy batch, and the runs that stand in for it where the graph takes a single row.
-ROWS, VECTOR_ROWS = 8, 64
-TOKENS = 16
 #: Lengths to try for the free axes of a float input, by its rank.
 LENGTHS = {2: (16, 16000), 3: (16, 1024, 3000), 4: (64, 224, 32), 5: (16, 32, 64)}
 IMAGE_CHANNELS = 3
@@ -40,15 +45,6 @@ def describe(feed: Feed) -> str:
 
 def rows(feed: Feed) -> int:
     return next((len(x) for x in feed.values() if x.ndim), 1)
-
-
-def _vocabulary(model: Model) -> int:
-    nodes = model.graph.nodes if model.graph else []
-    lookups = (
-        n for n in nodes if n.op is Op.EMBEDDING and nodes[n.inputs[0]].op is not Op.CONSTANT
-    )
-    shape = next((nodes[node.inputs[1]].shape for node in lookups), None)
-    return shape[0] if shape else 256
 
 
 def _dummy_shape(entry: onnx.ValueInfoProto, integer: bool, attempt: int) -> tuple[int, ...]:
@@ -84,23 +80,16 @@ class Runnable:
 
     def _given(self, example: Any) -> dict[str, Any]:
         names = [entry.name for entry in self._inputs]
-        if isinstance(example, Mapping):
-            given = dict(example)
-        else:
-            items = (
-                example if type(example) in (tuple, list) else () if example is None else (example,)
-            )
-            given = {x.name: x for x in items if isinstance(x, InputSpec) and x.name}
-            rest = [x for x in items if not (isinstance(x, InputSpec) and x.name)]
-            free = [name for name in names if name not in given]
-            given |= zip([*free, *range(len(rest))], rest, strict=False)
+        rest, given = as_arguments(() if example is None else example)
+        free: list[Any] = [name for name in names if name not in given]
+        given |= zip([*free, *range(len(rest))], rest, strict=False)
         if not given.keys() <= set(names):
             raise UsageError(f"{self._name} takes these inputs: {', '.join(map(repr, names))}")
         return given
 
     def batches(self, example: Any, model: Model) -> Iterator[list[Feed]]:
         """Inputs to try, each as several runs: the user's, and dummies for the rest."""
-        given, vocabulary, tried = self._given(example), _vocabulary(model), set()
+        given, vocabulary, tried = self._given(example), vocabulary_of(model.graph), set()
         for attempt in range(max(map(len, LENGTHS.values()))):
             feed = self._feed(given, vocabulary, attempt, 0)
             if describe(feed) in tried:
@@ -149,7 +138,7 @@ class Runnable:
         """The values of the watched nodes in each run. ``folded`` layers get a batch norm."""
         proto = onnx.ModelProto()
         proto.CopyFrom(self._proto)
-        renamed = _normalize_on_the_batch(proto, parsed, folded)
+        renamed = normalize_on_the_batch(proto, parsed, folded)
         names = [renamed.get(name, name) for name in watched.values()]
         shown = {entry.name for entry in proto.graph.output}
         proto.graph.output.extend(
@@ -175,82 +164,3 @@ class Runnable:
 
 def _is_measurable(x: Any) -> bool:
     return isinstance(x, np.ndarray) and x.dtype.kind == "f" and x.ndim > 0 and x.size > 0
-
-
-def _normalize_on_the_batch(
-    proto: onnx.ModelProto, parsed: Parsed, folded: set[int]
-) -> dict[str, str]:
-    """Make batch norms use the batch's statistics. Returns the folded layers' new output names."""
-    opset, values = parsed.walk.shared.opset, parsed.walk.values
-    graph, renamed, nodes = parsed.walk.shared.graph, {}, []
-    for node in proto.graph.node:
-        output = node.output[0] if node.output else ""
-        value = values.get(output)
-        # One row of plain features has no statistics.
-        if (
-            value is None
-            or value.node is None
-            or (value.shape and value.shape[:1] + value.shape[2:] == (1,))
-        ):
-            nodes.append(node)
-            continue
-        layer = (
-            value.node if value.node in folded else next(iter(graph.nodes[value.node].inputs), None)
-        )
-        if node.op_type == "BatchNormalization" and len(node.output) == 1:
-            eps = next((a.f for a in node.attribute if a.name == "epsilon"), 1e-5)
-            nodes += _batch_norm(
-                node.input[0], output, list(node.input[1:3]), eps, opset, _type(parsed, node)
-            )
-        elif layer in folded and node.op_type in ("Conv", "ConvTranspose", "Gemm"):
-            node.output[0] = renamed[output] = f"{output}/before_norm"
-            nodes += [
-                node,
-                *_batch_norm(renamed[output], output, [], 1e-5, opset, _type(parsed, node)),
-            ]
-        else:
-            nodes.append(node)
-    edited = onnx.GraphProto(node=nodes)
-    del proto.graph.node[:]
-    proto.graph.node.extend(edited.node)
-    return renamed
-
-
-def _type(parsed: Parsed, node: onnx.NodeProto) -> int:
-    """The element type that a node computes in, which is that of its weight."""
-    weight = parsed.walk.values.get(node.input[1])
-    proto = weight.stored.proto if weight and weight.stored else None
-    return int(proto["data_type"]) if proto else onnx.TensorProto.FLOAT
-
-
-def _batch_norm(
-    source: str, output: str, affine: list[str], eps: float, opset: int, kind: int
-) -> list[onnx.NodeProto]:
-    """Spelled out, in float32, since ``training_mode`` needs opset 14 and a fitting kernel."""
-    nodes: list[onnx.NodeProto] = []
-
-    def op(op_type: str, *inputs: str, **attrs: Any) -> str:
-        nodes.append(helper.make_node(op_type, inputs, [f"{output}/norm_{len(nodes)}"], **attrs))
-        return str(nodes[-1].output[0])
-
-    def constant(value: Any, dtype: type = np.int64) -> str:
-        return op("Constant", value=numpy_helper.from_array(np.array(value, dtype)))
-
-    def as_float(name: str, shape: list[int]) -> str:
-        return op("Reshape", op("Cast", name, to=onnx.TensorProto.FLOAT), constant(shape))
-
-    def mean(name: str) -> str:
-        return (
-            op("ReduceMean", name, constant([0, 2]))
-            if opset >= 18
-            else op("ReduceMean", name, axes=[0, 2])
-        )
-
-    x = as_float(source, [0, 0, -1])
-    x = op("Sub", x, mean(x))
-    x = op("Div", x, op("Sqrt", op("Add", mean(op("Mul", x, x)), constant(eps, np.float32))))
-    for op_type, name in zip(("Mul", "Add"), affine, strict=False):
-        x = op(op_type, x, as_float(name, [-1, 1]))
-    op("Reshape", op("Cast", x, to=kind), op("Shape", source))
-    nodes[-1].output[0] = output
-    return nodes

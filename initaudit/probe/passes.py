@@ -15,7 +15,7 @@ from initaudit.model.graph import Graph
 from initaudit.model.measurements import Measured, Measurements
 from initaudit.probe.batch import Batch
 from initaudit.probe.layout import reads_as_logits
-from initaudit.probe.running import Subject, traced_run
+from initaudit.probe.running import Specimen, traced_run
 from initaudit.probe.sandbox import Placement
 from initaudit.probe.tensors import to_numpy
 from initaudit.probe.watcher import Watcher
@@ -28,10 +28,10 @@ PRECISE_WEIGHTS = 1 << 28
 Fields = dict[int, dict[str, Any]]
 
 
-def choose_device(wanted: str | torch.device | None, subject: Subject) -> torch.device | None:
+def choose_device(wanted: str | torch.device | None, specimen: Specimen) -> torch.device | None:
     """The device to run on; None leaves a model that is on accelerators where it is."""
     if wanted is None:
-        if any(not tensor.is_cpu for tensor in subject.weights.values()):
+        if any(not tensor.is_cpu for tensor in specimen.weights.values()):
             return None
         found = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
         wanted = next((name for name in found if found[name]), "cpu")
@@ -82,15 +82,15 @@ def _places(graph: Graph) -> list[tuple[Any, ...]]:
 
 
 class _Passes:
-    def __init__(self, subject: Subject, batch: Batch, device: torch.device | None) -> None:
-        self._subject = subject
+    def __init__(self, specimen: Specimen, batch: Batch, device: torch.device | None) -> None:
+        self._specimen = specimen
         self._batch = batch
         self._device = device
         self._watcher = partial(Watcher, batch=batch, on_device=device != torch.device("cpu"))
 
     def _run(self, placement: Placement, *, quiet: bool) -> Any:
         return traced_run(
-            self._subject, self._batch, placement, partial(self._watcher, quiet=quiet)
+            self._specimen, self._batch, placement, partial(self._watcher, quiet=quiet)
         )
 
     def measure(self) -> tuple[Graph, Measurements]:
@@ -145,19 +145,19 @@ class _Passes:
             return
         for found in lost:
             found.update(signal=None, rank=None, rank_limit=None)
-        if sum(tensor.numel() for tensor in self._subject.weights.values()) <= PRECISE_WEIGHTS:
+        if sum(tensor.numel() for tensor in self._specimen.weights.values()) <= PRECISE_WEIGHTS:
             with suppress(ModelCodeError, MemoryError):  # not every model or device has float64
                 self._remeasure_signal(graph, fields, torch.float64)
 
 
 def probe(
-    subject: Subject, batch: Batch, wanted: str | torch.device | None, notes: list[str]
+    specimen: Specimen, batch: Batch, wanted: str | torch.device | None, notes: list[str]
 ) -> tuple[Graph, Measurements]:
     """Run the module; ``notes`` is told of every concession."""
-    device, full = choose_device(wanted, subject), batch
+    device, full = choose_device(wanted, specimen), batch
     while True:
         try:
-            graph, measurements = _Passes(subject, batch, device).measure()
+            graph, measurements = _Passes(specimen, batch, device).measure()
             break
         except MemoryError:
             if batch.size >= 4:  # batch norm and the signal need two rows
@@ -167,7 +167,7 @@ def probe(
                 device, batch = torch.device("cpu"), full
             else:
                 raise UsageError(
-                    f"{subject.name} runs out of memory even on input {batch}; "
+                    f"{specimen.name} runs out of memory even on input {batch}; "
                     "give a smaller input, or another --device"
                 ) from None
     if batch.size < full.size:

@@ -23,7 +23,7 @@ from initaudit.probe.tracer import Tracer
 T = TypeVar("T", bound=Tracer)
 
 
-class Subject(NamedTuple):
+class Specimen(NamedTuple):
     """A module to run."""
 
     module: nn.Module
@@ -57,7 +57,7 @@ def blame(error: BaseException, doing: str) -> ModelCodeError:
 
 
 @contextmanager
-def as_theirs(subject: Subject, batch: Batch) -> Iterator[None]:
+def as_theirs(specimen: Specimen, batch: Batch) -> Iterator[None]:
     try:
         yield
     except InitauditError:
@@ -65,24 +65,24 @@ def as_theirs(subject: Subject, batch: Batch) -> Iterator[None]:
     except Exception as error:
         if is_out_of_memory(error):
             raise MemoryError(f"out of memory on input {batch}") from None
-        raise blame(error, f"{subject.name}, run on input {batch},") from error
+        raise blame(error, f"{specimen.name}, run on input {batch},") from error
 
 
 @contextmanager
 def traced_run(
-    subject: Subject, batch: Batch, placement: Placement, make_tracer: Callable[[Sandbox], T]
+    specimen: Specimen, batch: Batch, placement: Placement, make_tracer: Callable[[Sandbox], T]
 ) -> Iterator[tuple[T, list[torch.Tensor]]]:
     """Run the module in training mode; yields its float outputs while the sandbox is open."""
-    module = subject.module
-    replacements = {id(subject.weights[key]): new for key, new in subject.replacements.items()}
+    module = specimen.module
+    replacements = {id(specimen.weights[key]): new for key, new in specimen.replacements.items()}
     sandbox = Sandbox(module, placement, replacements)
-    with warnings.catch_warnings(action="ignore"), as_theirs(subject, batch), sandbox:
+    with warnings.catch_warnings(action="ignore"), as_theirs(specimen, batch), sandbox:
         sandbox.open()
         tracer = make_tracer(sandbox)
         names = defaultdict(list)
-        for key, tensor in subject.weights.items():
+        for key, tensor in specimen.weights.items():
             names[id(tensor)].append(key)
-        for tensor in subject.weights.values():
+        for tensor in specimen.weights.values():
             for held in (tensor, sandbox.stand_ins.get(id(tensor), tensor)):
                 tracer.add_weight(held, names[id(tensor)])
         home = placement.device or next((p.device for p in module.parameters()), None)
@@ -97,6 +97,6 @@ def traced_run(
             yield tracer, [x for x in tensors if x.is_floating_point()] or tensors
 
 
-def trace(subject: Subject, batch: Batch) -> Graph:
-    with traced_run(subject, batch, Placement(), Tracer) as (tracer, outputs):
+def trace(specimen: Specimen, batch: Batch) -> Graph:
+    with traced_run(specimen, batch, Placement(), Tracer) as (tracer, outputs):
         return tracer.finish(outputs)

@@ -13,12 +13,11 @@ from initaudit.formats.aten.layers import ATTENTIONS
 from initaudit.model.functions import ACTIVATIONS
 from initaudit.model.graph import Node, Op
 from initaudit.probe.batch import Batch
-from initaudit.probe.layout import Layout
+from initaudit.probe.layout import LAYERS, Layout, is_activation
 from initaudit.probe.measuring import Meter, thinning
 from initaudit.probe.sandbox import Sandbox
 from initaudit.probe.tracer import Invocation, Tracer, is_dense
 
-LAYERS = (Op.LINEAR, Op.MATMUL, Op.CONV, Op.RECURRENT)
 ALWAYS_MEASURED = (Op.EMBEDDING, Op.NORM, Op.ATTENTION, Op.SOFTMAX, Op.POOL, Op.ADD)
 #: Their output shows as well as their input which units are flat.
 CLAMPS = ("relu", "relu6", "hardtanh")
@@ -122,7 +121,7 @@ class Watcher(Tracer):
         varies = self.value(outputs[0]).varies
         if any(
             node.op is Op.EMBEDDING
-            or (varies and (weighted or node.op in ALWAYS_MEASURED or _is_activation(node)))
+            or (varies and (weighted or node.op in ALWAYS_MEASURED or is_activation(node)))
             for node in nodes
         ):
             self.measure(outputs[0])
@@ -150,7 +149,7 @@ class Watcher(Tracer):
         x = (
             call.tensors()[0] if self._activation_input is None else self._activation_input
         ).detach()
-        if _is_activation(node):
+        if is_activation(node):
             name, params = node.attrs["name"], node.attrs.get("params", ())
             self.meter.activation(place, x, name, params, self._layout.channels_first(place))
         elif node.op is Op.SOFTMAX:
@@ -191,7 +190,3 @@ class Watcher(Tracer):
     def _gradient(self, node: int, gradient: torch.Tensor | None) -> None:
         if gradient is not None and is_dense(gradient):
             self.meter.gradient(node, gradient.detach())
-
-
-def _is_activation(node: Node) -> bool:
-    return node.op is Op.FUNCTION and node.attrs["name"] in ACTIVATIONS

@@ -14,6 +14,8 @@ class MonitorCallback(Follower, Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._global_step = trainer.global_step
+        if self._arguments["example_inputs"] is None:
+            self._arguments["example_inputs"] = pl_module.example_input_array
         trainer.should_stop |= self._begin(pl_module, trainer.global_step, pl_module.device)
 
     def on_train_batch_start(self, *_: Any, **__: Any) -> None:

@@ -1,25 +1,22 @@
 """The collective audit, in real worlds of two and three gloo processes on the loopback."""
 
 import json
-import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+from tests.gate.support import ROOT, environment
 
 
 @pytest.fixture(scope="module", params=[2, 3])
 def ranks(request, tmp_path_factory):
     """What each rank saw, by case."""
     size, folder = request.param, tmp_path_factory.mktemp("world")
-    env = os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK, "OMP_NUM_THREADS": "1"}
+    env = environment(OMP_NUM_THREADS="1")
     command = [sys.executable, "-m", "tests.distributed.world"]
-    root = Path(__file__).parents[2]
     world = [
-        subprocess.Popen([*command, str(rank), str(size), folder], env=env, cwd=root)
+        subprocess.Popen([*command, str(rank), str(size), folder], env=env, cwd=ROOT)
         for rank in range(size)
     ]
     try:
@@ -50,11 +47,16 @@ def test_reinitialize_gives_the_weights_that_it_gives_the_twin(ranks, wrapper):
         ("repeated_rows", "repeated-shards"),
         ("repeated_columns", "repeated-shards"),
         ("unwritten", "unwritten-shards"),
+        ("fan_of_a_shard", "wrong-fan"),
         ("diverged", "diverged-replicas"),
     ],
 )
 def test_shard_faults_are_found_and_repaired(ranks, name, rule):
-    assert [rank[name] for rank in ranks] == [[[[rule, ["2.weight"]]], True]] * len(ranks)
+    # Half of the fan-in gives the same std as a ReLU's gain applied twice.
+    rules = [rule, "double-gain"] if (rule, len(ranks)) == ("wrong-fan", 2) else [rule]
+    for found, repaired in (rank[name] for rank in ranks):
+        assert found in [[[one, ["2.weight"]]] for one in rules]
+        assert repaired
 
 
 def test_a_model_that_has_run_and_its_state_dict(ranks):
@@ -79,6 +81,10 @@ def test_an_error_on_one_rank_reaches_all_and_the_next_audit_works(ranks):
     for message, ok in (rank["one_rank_raises"] for rank in ranks):
         assert message.startswith("rank 1: TypeError")
         assert ok
+
+
+def test_a_silent_rank_is_waited_for_as_long_as_in_training(ranks):
+    assert all(rank["patience"] == 120 for rank in ranks)
 
 
 def test_a_rank_that_exits_hangs_nobody(ranks):

@@ -22,7 +22,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import initaudit
-from initaudit.probe.distributed import worker
+from initaudit.probe.distributed import channel, worker
 
 CASES = {}
 #: Neither two nor three ranks divide the width, and the head leaves a third rank without rows.
@@ -130,6 +130,19 @@ def unwritten():
     if RANK == 1:
         model[2].weight.detach().to_local().zero_()
     return found_and_repaired(model)
+
+
+@case
+def fan_of_a_shard():
+    model = tensor_parallel(network())
+    torch.manual_seed(RANK)
+    nn.init.kaiming_normal_(model[2].weight.detach().to_local())
+    return found_and_repaired(model)
+
+
+@case
+def patience():
+    return channel._timeout().total_seconds()
 
 
 @case

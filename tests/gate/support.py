@@ -28,7 +28,9 @@ HOSTILE = [
 
 def environment(**more):
     """That of a user who has activated this virtual environment."""
-    return {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", **more}
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    return {**os.environ, "PATH": path, "GLOO_SOCKET_IFNAME": loopback, **more}
 
 
 def mlp(variance=2.0, depth=20, width=48, seed=0):

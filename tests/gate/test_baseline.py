@@ -74,3 +74,9 @@ def test_another_file_is_neither_used_nor_replaced(cli, option, text, cause):
     assert ran.status == 2
     assert cause in ran.err
     assert Path("known.json").read_text() == text
+
+
+def test_a_backslash_in_a_file_name(cli):
+    name = Path("xavier.safetensors").rename("a\\b.safetensors")
+    assert cli(name, "--write-baseline", "accepted.json").status == 0
+    assert cli(name, "--baseline", "accepted.json").status == 0

@@ -96,3 +96,10 @@ def test_transformers_logs_and_leaves_the_run_alone(tmp_path):
 
 def test_transformers_stops_a_collapsing_run(tmp_path):
     assert fit_transformers(tmp_path, 1e30, every=2, stop=True)[0].global_step <= 2
+
+
+def test_lightning_traces_the_modules_own_example(tmp_path, monkeypatch):
+    monkeypatch.setattr(Task, "forward", lambda self, x, gain: gain * self.net(x))
+    monkeypatch.setattr(Task, "example_input_array", (data(8)[0], 1.0))
+    callback = fit_lightning(tmp_path, 0.01, every=100)[0].callbacks[0]
+    assert callback.monitor.audit.to_dict()["structure"] == "graph"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -197,13 +197,14 @@ class Call:
 Operand = Value | float
 #: Yields the op's first result, or one for each of its results.
 Translation = Callable[[Call], Value | list[Value]]
+T = TypeVar("T", bound=Translation)
 
 
 class Table(dict[str, Translation]):
     """Translations by op name."""
 
-    def of(self, names: str) -> Callable[[Translation], Translation]:
-        def register(translation: Translation) -> Translation:
+    def of(self, names: str) -> Callable[[T], T]:
+        def register(translation: T) -> T:
             self.update(dict.fromkeys(names.split(), translation))
             return translation
 
