@@ -1,12 +1,16 @@
 """Repairs each network that fails to train, and trains it again.
 
 python -m benchmarks.repair [SCHEME ...]
+
+The control is the reference initialization of each architecture, with another seed. It shows how
+often the protocol calls a sound network degraded.
 """
 
 from __future__ import annotations
 
 import sys
 from collections import Counter
+from dataclasses import replace
 
 import torch
 from tabulate import tabulate
@@ -19,12 +23,13 @@ from tests.corpus.scoring import labels
 def score(scheme: str) -> tuple[object, ...]:
     outcomes: Counter[str] = Counter()
     changed = total = 0
-    for row in labels():
-        if row["outcome"] != "fails":
-            continue
+    for seed, row in enumerate((row for row in labels() if row["outcome"] == "fails"), 1):
         spec = networks.Spec.parse(row["spec"])
         net, before = networks.build(spec), networks.build(spec).state_dict()
-        initaudit.reinitialize(net, (networks.example_input(spec, 64),), scheme=scheme)
+        if scheme == "control":
+            net = networks.build(replace(spec, init=row["reference"], seed=seed))
+        else:
+            initaudit.reinitialize(net, (networks.example_input(spec, 64),), scheme=scheme)
         changed += sum(not torch.equal(p, before[name]) for name, p in net.named_parameters())
         total += len(list(net.parameters()))
         reference = {name: float(row[f"reference_{name}"]) for name in train.LEARNING_RATES}
@@ -43,5 +48,5 @@ def score(scheme: str) -> tuple[object, ...]:
 
 if __name__ == "__main__":
     train.configure_torch()
-    rows = [score(scheme) for scheme in sys.argv[1:] or ("auto", "he_normal", "lsuv")]
+    rows = [score(scheme) for scheme in sys.argv[1:] or ("auto", "he_normal", "lsuv", "control")]
     print(tabulate(rows, ("Scheme", "Trains", "Degraded", "Fails", "Tensors changed"), "github"))

@@ -9,8 +9,10 @@ from pathlib import Path
 import numpy as np
 import onnx
 import torch
+import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 from torch import nn
+from torch.jit._trace import trace
 
 Maker = Callable[[Path], object]
 
@@ -117,6 +119,23 @@ def _deep_xavier(path: Path) -> None:
     (path / "config.json").write_text(json.dumps({"hidden_act": "relu"}))
 
 
+def _every_format(depth: int, width: int) -> Maker:
+    def save(path: Path) -> None:
+        path.mkdir()
+        model, example = _mlp(depth, width, nn.init.xavier_normal_), (torch.randn(8, width),)
+        state = model.state_dict()
+        torch.save(state, path / "model.pt")
+        torch.save(state, path / "legacy.pth", _use_new_zipfile_serialization=False)
+        torch.save(model, path / "module.pt")
+        trace(model, example).save(path / "script.pt")
+        save_file(state, path / "model.safetensors")
+        torch.export.save(torch.export.export(model, example), path / "model.pt2")
+        torch.onnx.export(model, example, path / "model.onnx", verbose=False)
+        dcp.save(state, checkpoint_id=path / "distributed", no_dist=True)
+
+    return save
+
+
 MAKERS: dict[str, Maker] = {
     "tiny.pt": lambda path: torch.save(_mlp(3, 32, nn.init.xavier_normal_).state_dict(), path),
     "resnet50.pt": _resnet,
@@ -136,6 +155,8 @@ MAKERS: dict[str, Maker] = {
     "10000-nodes.onnx": _long_graph(10_000),
     "100000-nodes.onnx": _long_graph(100_000),
     "2gb-xavier": _deep_xavier,
+    "small": _every_format(24, 64),
+    "large": _every_format(24, 1536),
 }
 
 

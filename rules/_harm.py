@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from initaudit.analysis.facts import Facts
+from initaudit.analysis.gates import is_deliberate
 from initaudit.analysis.propagation import Flow
 from initaudit.analysis.propagation.moments import Moments
 from initaudit.analysis.schemes import expected_std
@@ -27,6 +28,8 @@ OVERFLOW = 1e19
 SWALLOWED = 1e-4
 #: A group is a cause only if healing it moves the measure by this factor.
 RELIEF = 3.0
+#: Biases are reset with the weights if the signal's share of the power then grows this much.
+DROWNED = 4.0
 #: If the signal is predicted to shrink less than this, a batch that saw none was just too small.
 LUCKY_BATCH = 1e4
 
@@ -37,13 +40,11 @@ class Harm(NamedTuple):
     kind: str
     cause: str
     severity: Severity
-    repairs: tuple[Repair, ...]
+    tensors: list[str]
+    #: Of those tensors, and of the heads and biases that would keep the signal small afterwards.
+    repairs: list[Repair]
     #: A sentence that gives the measure and the consequence.
     effect: str
-
-    @property
-    def tensors(self) -> list[str]:
-        return [repair.tensor for repair in self.repairs]
 
 
 def _measure(facts: Facts, flow: Flow, kind: str) -> tuple[float, int]:
@@ -165,6 +166,36 @@ def _is_sure(facts: Facts, kind: str, cause: str, repairs: list[Repair], node: i
     return cause == "biases" or (cause == "weights" and facts.structure == "graph" and not normed)
 
 
+def _small_heads(audit: Audit, culprits: list[str]) -> Iterator[Repair]:
+    """Heads that were drawn like the culprits. They cause no harm, but nobody chose their size."""
+    schemes = {audit.facts.layer_named[name].scheme for name in culprits} - {None}
+    for layer in audit.layers():
+        small = layer.stats.std * OFF < expected_std(layer) and layer.name not in culprits
+        if (
+            layer.role == "head"
+            and small
+            and layer.scheme in schemes
+            and len(audit.facts.ties(layer.name)) == 1
+        ):
+            yield rescale_to_health(audit.facts, layer)
+
+
+def _drowning_biases(
+    audit: Audit, culprits: list[str], node: int, cured: dict[str, Moments]
+) -> list[Repair]:
+    """The culprits' biases, if those would still take most of the output from the signal."""
+    facts, free = audit.facts, set(audit.vectors("bias"))
+    layers = [facts.layer_named[name] for name in culprits]
+    names = [b for x in layers if x.kind != "recurrent" for b in x.biases if b in free]
+    names = [name for name in names if not (facts.stats[name].zero or is_deliberate(facts, name))]
+    if not names:
+        return []
+    kept = facts.propagate(cured)[node]
+    without = facts.propagate(cured | dict.fromkeys(names, Moments()))[node]
+    drowned = DROWNED * kept.signal * without.power < without.signal * kept.power
+    return [reset(facts, name) for name in names] if drowned else []
+
+
 def _diagnose(audit: Audit, kind: str, healed: dict[str, Moments]) -> Iterator[Harm]:
     facts = audit.facts
     tried = {""}
@@ -199,11 +230,16 @@ def _diagnose(audit: Audit, kind: str, healed: dict[str, Moments]) -> Iterator[H
         severity = (
             ERROR if size >= error and _is_sure(facts, kind, cause, repairs, node) else WARNING
         )
+        names = [repair.tensor for repair in repairs]
+        if cause == "weights" and kind == "vanishes":
+            biases = _drowning_biases(audit, names, node, healed | cures[cause])
+            repairs = [*repairs, *_small_heads(audit, names), *biases]
         yield Harm(
             kind,
             cause,
             severity,
-            tuple(repairs),
+            names,
+            repairs,
             _effect(kind, size, severity, bool(facts.measured and not healed)),
         )
         if not cause:

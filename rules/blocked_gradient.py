@@ -79,7 +79,9 @@ def check(audit: Audit) -> Outcomes:
     if stuck:
         # Of zeros in series, the last may stay if it ends a branch.
         inner = [name for name in stuck if ahead[zeros[name]].ends is None] or stuck
-        culprits = [n for n in zeros if n in inner or n in main]
+        # Where nothing was drawn at all, a zero head is no choice either.
+        drawn = any(layer.state != "constant" for layer in facts.layers)
+        culprits = [n for n in zeros if n in inner or n in main or (n in layers and not drawn)]
         yield audit.resetting(
             ERROR,
             culprits,

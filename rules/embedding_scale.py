@@ -45,7 +45,7 @@ from __future__ import annotations
 
 from initaudit.analysis.facts import Facts
 from initaudit.analysis.layers import Layer
-from initaudit.lint.remedies import healthy_std, rescale, rescale_to_health
+from initaudit.lint.remedies import healthy_std, rescale
 from initaudit.lint.rule import WARNING, Audit, Outcomes
 
 ORDER = 30
@@ -99,7 +99,7 @@ def check(audit: Audit) -> Outcomes:
                 ]
             )
             others = [x for x in layers if x.name not in facts.ties(table.name)]
-            repairs = [rescale(table, std), *(rescale_to_health(facts, x) for x in others)]
+            repairs = [rescale(table, std), *(rescale(x, std * table.multiplier) for x in others)]
             yield audit.finding(
                 WARNING, layers, f"The table has a std of {table.stats.std:.2g}. {effect}", repairs
             )

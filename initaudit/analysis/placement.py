@@ -140,6 +140,7 @@ class Placement:
             if (
                 node.shape
                 and rows != columns
+                and not leaf.bounds
                 and node.shape[-1] in (rows, columns)
                 and operand == node.inputs[1]
             ):

@@ -10,6 +10,7 @@ from initaudit.analysis.facts import Facts
 from initaudit.analysis.pipeline import Memory
 from initaudit.errors import UsageError
 from initaudit.fix.draws import Stream
+from initaudit.fix.drift import without_drift
 from initaudit.fix.lsuv import unit_variance
 from initaudit.fix.repaired import Repaired
 from initaudit.fix.schemes import redraw
@@ -134,7 +135,8 @@ def _repair_findings(plan: Plan, settings: Settings, memory: Memory, rounds: int
             )
             plan.left = [f._replace(unfixable=_obstacle(facts, f) or usual) for f in failing]
             return
-        plan.apply(facts, repairs)
+        drawn, rules = zip(*repairs, strict=True)
+        plan.apply(facts, zip(without_drift(facts, drawn), rules, strict=True))
         tried.update((repair.tensor, rule) for repair, rule in repairs)
 
 

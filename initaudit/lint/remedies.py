@@ -11,7 +11,7 @@ from initaudit.analysis.propagation.moments import Moments
 from initaudit.analysis.schemes import expected_std
 from initaudit.lint.repairs import Region, Repair
 
-#: For tensors whose place in the network is unknown.
+#: For tied tables, and tensors whose place in the network is unknown.
 MODEST_STD = 0.02
 
 
@@ -22,7 +22,10 @@ def healthy_std(facts: Facts, layer: Layer) -> float:
     if layer.kind == "embedding":
         if layer.multiplier > 1:
             return 1 / layer.multiplier
-        return layer.fan_out**-0.5 if facts.attentions or facts.tied_head(layer) else 1.0
+        if facts.tied_head(layer):
+            # A token's own logit grows with the width, not with its root.
+            return min(MODEST_STD, layer.fan_out**-0.5)
+        return layer.fan_out**-0.5 if facts.attentions else 1.0
     if layer.role == "adapter" and layer.ahead.ends is not None:
         return 0.0
     if layer.role == "branch_end" and not layer.ahead.norm:

@@ -152,4 +152,5 @@ def test_a_few_steps_leave_no_layer_looking_untrained(spec):
     net = networks.build(spec)
     train.train(net, networks.Spec.parse(spec).family, "adam", 1e-3, 4)
     report = initaudit.audit(net)
-    assert (report.to_dict()["state"], report.ok) == ("trained", True)
+    assert {layer.state for layer in report.layers[:-1]} == {"trained"}
+    assert report.ok

@@ -23,7 +23,7 @@ ORDINARY = re.compile(
 
 
 def labels(name="outcomes"):
-    """Rows of ``spec``, ``outcome``, and the reference's accuracy under each optimiser."""
+    """Rows of ``spec``, ``outcome``, and the reference init's accuracy under each optimiser."""
     with Path(__file__).with_name(f"{name}.csv").open(newline="") as file:
         return list(csv.DictReader(file))
 

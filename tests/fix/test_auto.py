@@ -124,3 +124,20 @@ def test_a_repair_reads_the_same_from_any_offset_and_stays_in_its_region(action,
         np.concatenate(list(tensor.chunks(start, 120, size))), new.reshape(-1)[start:]
     )
     assert np.flatnonzero((new != old).any(1 - axis)).tolist() == [2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_narrow_chain_reaches_unit_size_whatever_its_draw(seed):
+    spec = f"mlp-relu-plain-d24-w48:normal=0.02@{seed}"
+    net = networks.build(spec)
+    initaudit.reinitialize(net)
+    hidden = net.body(net.stem(networks.example_input(spec, 512)))
+    assert 0.8 < hidden.square().mean().sqrt() < 1.25
+    assert net.head.weight.std().item() == pytest.approx(48**-0.5, rel=0.01)
+
+
+def test_biases_go_with_the_weights_only_where_they_drown_the_signal():
+    for spec, drowned in (("tanh-plain-d50-w64", True), ("relu-plain-d20-w64", False)):
+        net = networks.build(f"mlp-{spec}:default")
+        _, changed = changes(net, torch.randn(8, 64))
+        assert ("body.3.0.bias" in changed) == drowned

@@ -101,9 +101,9 @@ def _settle_layouts(unit: Unit) -> None:
             continue
         if child.job is Job.CONV and after.job is Job.NORM and unit.is_list:
             flip(child)
-        elif child is sized[0] and child.job is Job.LINEAR and not child.inputs_first:
-            first_in_list = unit.is_list and child.width_out > child.width_in and after.bias
-            if first_in_list or after.job is Job.RECURRENT or after.has_blocks:
+        elif child.job is Job.LINEAR and not child.inputs_first:
+            in_list = unit.is_list and child.width_out > child.width_in and after.bias
+            if after.job is Job.RECURRENT or (child is sized[0] and (in_list or after.has_blocks)):
                 make_table(child)
     convs = [child for child in sized if child.job is Job.CONV]
     for before, child in pairwise(convs):

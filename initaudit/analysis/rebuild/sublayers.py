@@ -58,6 +58,10 @@ class Sublayers:
             width = output.width_in if output and output.width_in < total else total // 3
             shared = (total - width) // 2
             parts = _pieces(chain, self.project(fused, flow.node), [width, shared, shared])
+            if context != flow.node:
+                parts[1:] = _pieces(chain, self.project(fused, context), [width, shared, shared])[
+                    1:
+                ]
         else:
             assert query is not None
             width, parts = query.width_out, [self.project(query, flow.node)]
