@@ -36,6 +36,11 @@ def by_module(model):
     return {model.graph.nodes[node].module: measured for node, measured in nodes}
 
 
+def sizes(measured):
+    """The RMS, signal and gradient, with zero for what was not measured."""
+    return [measured.rms, measured.signal or 0, measured.gradient or 0]
+
+
 def rms(tensor):
     return tensor.detach().double().square().mean().sqrt().item()
 

@@ -6,7 +6,7 @@ import torch
 import initaudit
 from initaudit.probe.live import read_module
 from tests.probe import zoo
-from tests.probe.helpers import by_module, mlp
+from tests.probe.helpers import by_module, mlp, sizes
 
 GPU = "cuda" if torch.cuda.is_available() else "mps"
 pytestmark = [
@@ -22,7 +22,7 @@ def test_the_probe_defaults_to_the_gpu_and_agrees_with_the_cpu(name):
     assert gpu.measurements.device.startswith(GPU)
     assert all(parameter.is_cpu for parameter in module.parameters())
     for path, measured in by_module(cpu).items():
-        assert by_module(gpu)[path][1:4] == pytest.approx(measured[1:4], rel=0.02)
+        assert sizes(by_module(gpu)[path]) == pytest.approx(sizes(measured), rel=0.02)
 
 
 def test_weights_on_the_gpu_are_audited_and_repaired_there():

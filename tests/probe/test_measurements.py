@@ -13,10 +13,12 @@ from torch.utils.checkpoint import checkpoint
 
 from initaudit.errors import UsageError
 from initaudit.model.graph import Op
+from initaudit.probe import passes
 from initaudit.probe.live import read_module
 from initaudit.probe.measuring import Meter
+from initaudit.probe.watcher import Watcher
 from tests.probe import zoo
-from tests.probe.helpers import Lambda, by_module, mlp, rms
+from tests.probe.helpers import Lambda, by_module, mlp, rms, sizes
 
 
 def probe(module, *inputs):
@@ -182,6 +184,28 @@ def test_rank_of_the_last_layers_input():
     rank = torch.special.entr(values / values.sum()).sum().exp().item()
     assert found.rank == pytest.approx(rank, rel=2e-3)
     assert found.rank_limit == 16
+
+
+def test_the_path_for_devices_agrees_and_fetches_no_more_for_more_layers(monkeypatch):
+    def on_a_device(*arguments, on_device, **options):
+        return Watcher(*arguments, on_device=True, **options)
+
+    def counted(method):
+        return lambda tensor: waits.append(method) or method(tensor)
+
+    def fetches(module):
+        waits.clear()
+        return by_module(probe(module, x)), len(waits)
+
+    x, waits = torch.randn(8, 16), []
+    plain = by_module(probe(mlp(depth=6), x))
+    monkeypatch.setattr(passes, "Watcher", on_a_device)
+    for name in ("item", "cpu", "tolist", "__float__", "__bool__"):
+        monkeypatch.setattr(torch.Tensor, name, counted(getattr(torch.Tensor, name)))
+    (_, few), (found, many) = fetches(mlp(depth=2)), fetches(mlp(depth=6))
+    assert 0 < few == many
+    for path, measured in plain.items():
+        assert sizes(found[path]) == pytest.approx(sizes(measured), rel=1e-4)
 
 
 def limited(rows):
