@@ -1,4 +1,4 @@
-"""The probe's time and peak memory against a plain forward and backward pass.
+"""A whole audit with the probe: its time and peak memory against a plain forward and backward pass.
 
 Usage: python -m benchmarks.probe [--device DEVICE] [--repeats N]
 Exits 1 if the probe takes over 2x the time or 1.5x the memory.
@@ -15,7 +15,7 @@ from multiprocessing import get_context
 import torch
 from tabulate import tabulate
 
-from initaudit.probe.live import read_module
+from initaudit import audit
 
 MOST_TIME, MOST_MEMORY = 2.0, 1.5
 
@@ -60,7 +60,7 @@ def plain(model, x):
 
 
 def probed(model, x):
-    read_module(model, (x,), probe=True, device=x.device)
+    audit(model, (x,), probe=True, device=x.device, config=False)
 
 
 def times(name, device, repeats):

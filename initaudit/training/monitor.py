@@ -15,7 +15,6 @@ from initaudit.api import Report, audit
 from initaudit.errors import InitauditError, UsageError
 from initaudit.lint.findings import Finding, Severity
 from initaudit.lint.registry_pages import COLLAPSE
-from initaudit.probe.batch import first_layer
 from initaudit.probe.distributed.ranks import Ranks, holders
 from initaudit.probe.distributed.team import Team
 from initaudit.probe.live import read_state_dict
@@ -102,7 +101,7 @@ class Monitor:
             names = list(self._layers)
             places = np.linspace(0, len(names) - 1, min(len(names), WATCHED_LAYERS)).round()
             layers = {names[int(i)]: self._layers[names[int(i)]] for i in places}
-            self._watch = Watch(layers, first_layer(self._model))
+            self._watch = Watch(self._model, layers)
 
     def after_step(self) -> Reading | None:
         """The first half of ``step``."""

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from initaudit.probe.batch import first_layer
 from initaudit.probe.measuring import RANK_ROWS, Meter, thinning
 from initaudit.probe.tensors import is_sharded, to_numpy
 from initaudit.probe.tracer import is_dense
@@ -23,6 +24,14 @@ FEWEST_ROWS = 8
 def _local(tensor: Any) -> torch.Tensor:
     local: torch.Tensor = tensor._local_tensor if is_sharded(tensor) else tensor
     return local.detach()
+
+
+def _compiled(model: nn.Module) -> Iterator[nn.Module]:
+    """The modules in which a hook would see nothing, and cost one more compilation."""
+    for module in model.modules():
+        wraps = "_orig_mod" in module._modules or isinstance(module, torch.jit.ScriptModule)
+        if wraps or module._compiled_call_impl:
+            yield from module.modules()
 
 
 class _InputHook:
@@ -43,15 +52,15 @@ class _InputHook:
 class Watch:
     """Measures the inputs and weight gradients of some layers, given in the order of depth."""
 
-    def __init__(self, layers: Mapping[str, Any], first: nn.Module | None) -> None:
-        """The input of ``first`` is the data, which is not watched."""
+    def __init__(self, model: nn.Module, layers: Mapping[str, Any]) -> None:
+        unhooked = {first_layer(model), *_compiled(model)}  # the first reads the data itself
         self._names = list(layers)
         self._inputs: dict[str, tuple[Meter, torch.Tensor]] = {}
         self._gradients: dict[str, Meter] = {}
         self._handles = [
             layer.register_forward_pre_hook(_InputHook(self, name))
             for name, layer in layers.items()
-            if layer is not first and not isinstance(layer, torch.jit.ScriptModule)
+            if layer not in unhooked
         ]
         self._handles += [
             layer.weight.register_post_accumulate_grad_hook(partial(self._see_gradient, name))

@@ -118,6 +118,16 @@ def test_the_run_is_bit_identical(mode):
     assert run(True) == run(False)
 
 
+def test_a_compiled_model_is_compiled_once():
+    torch.compiler.reset()
+    graphs = []
+    model = torch.compile(classifier(), backend=lambda graph, _: graphs.append(graph) or graph)
+    monitor = Monitor(model, every=2)
+    train(model, torch.optim.Adam(model.parameters()), 5, monitor)
+    assert len(graphs) == 1
+    assert all(reading.gradient for reading in monitor.readings)
+
+
 def test_a_reading_agrees_with_plain_torch():
     model, x = classifier(norm=True), data(100)[0]
     model[4].weight.data = torch.randn(WIDTH, 8) @ torch.randn(8, WIDTH) / 14
