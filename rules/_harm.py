@@ -7,31 +7,30 @@ propagated again, and the group that helps most is the cause.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from initaudit.analysis.facts import Facts
-from initaudit.analysis.gates import is_deliberate
 from initaudit.analysis.propagation import Flow
 from initaudit.analysis.propagation.moments import Moments
-from initaudit.analysis.schemes import expected_std
 from initaudit.lint.findings import Severity
-from initaudit.lint.remedies import healthy_std, moments_after, rescale_to_health, reset
+from initaudit.lint.remedies import moments_after, reset
 from initaudit.lint.repairs import Repair
 from initaudit.lint.rule import ERROR, WARNING, Audit
 
-#: A layer within this factor of its expected std is no suspect.
-OFF = 1.1
+from ._suspects import ancestors, drowning_biases, off_by, small_heads, suspects
+
 #: Squares of this overflow float32, even inside a norm.
 OVERFLOW = 1e19
-#: A norm's epsilon starts to swallow a signal of this power.
-SWALLOWED = 1e-4
 #: A group is a cause only if healing it moves the measure by this factor.
 RELIEF = 3.0
-#: Biases are reset with the weights if the signal's share of the power then grows this much.
-DROWNED = 4.0
+#: No scheme or gain makes a layer this many times too large, or too small.
+GROSS = 10.0
 #: If the signal is predicted to shrink less than this, a batch that saw none was just too small.
 LUCKY_BATCH = 1e4
+
+#: The measure of a harm, once these repairs are made.
+After = Callable[[list[Repair]], float]
 
 
 class Harm(NamedTuple):
@@ -63,74 +62,15 @@ def _measure(facts: Facts, flow: Flow, kind: str) -> tuple[float, int]:
     )
 
 
-def _ancestors(facts: Facts, node: int) -> set[int]:
-    found = {node}
-    for index in range(node, -1, -1):
-        if index in found:
-            found.update(facts.topology.nodes[index].inputs)
-    return found
-
-
-def _suspects(audit: Audit, kind: str, node: int, flow: Flow) -> dict[str, list[Repair]]:
-    facts, before = audit.facts, _ancestors(audit.facts, node)
-    placed = [x for x in audit.layers() if x.node in before and not x.standardized]
-    layers = [x for x in placed if x.kind != "embedding"]
-    tables = [x for x in placed if x.kind == "embedding"]
-    sizes = {
-        n: facts.stats[n].rms
-        for n in audit.vectors("bias", "shift")
-        if facts.vectors[n].node in before
-    }
-    gains = {
-        name: abs(facts.stats[name].rms + facts.vectors[name].offset)
-        for name in audit.vectors("gain", "scale")
-        if facts.vectors[name].node in before
-    }
-    ends = []
-    if kind == "vanishes":
-        weights = [
-            x
-            for x in layers
-            if x.stats.std * OFF < expected_std(x)
-            and not x.ahead.bypassed
-            and (not x.ahead.cancelled or flow[x.output or 0].signal < SWALLOWED)
-        ]
-        tables = [x for x in tables if x.stats.std * 100 < healthy_std(facts, x)]
-        odd = [
-            n
-            for n, gain in gains.items()
-            if gain < 0.5 and not facts.topology.ahead[facts.vectors[n].node].bypassed
-        ]
-    else:
-        weights = [x for x in layers if x.stats.std > OFF * expected_std(x) and not x.ahead.norm]
-        if all(x.role in ("branch_end", "head") and x.gain < 2 for x in weights):
-            weights = []  # sound layers that only lack the factor for depth
-        tables = [x for x in tables if x.stats.std * x.multiplier > 3]
-        odd = [name for name, gain in gains.items() if gain > OFF]
-        ends = [
-            x
-            for x in layers
-            if x.role == "branch_end" and not x.ahead.norm and x.stats.std > healthy_std(facts, x)
-        ]
-    largest = max(sizes.values(), default=0.0)
-    return {
-        "weights": [rescale_to_health(facts, x) for x in weights],
-        "biases": [reset(facts, name) for name, size in sizes.items() if size > largest / 4],
-        "gains": [reset(facts, name) for name in odd],
-        "embeddings": [rescale_to_health(facts, x) for x in tables],
-        "residual": [rescale_to_health(facts, x) for x in ends],
-    }
-
-
-def _limits(audit: Audit, kind: str, small_layers: int) -> tuple[float, float]:
+def _limits(audit: Audit, kind: str, deep: bool, glaring: bool) -> tuple[float, float]:
     """Of the measure: for a warning, and for an error."""
-    if kind != "vanishes":
-        rule = "exploding-signal" if kind == "explodes" else "exploding-gradient"
-        return audit.threshold("warning", rule), audit.threshold("error", rule)
-    deep = small_layers >= audit.threshold("deep_layers", "vanishing-signal")
-    keys = ("deep_warning" if deep else "warning", "error")
-    warning, error = (1 / max(audit.threshold(key, "vanishing-signal"), 1e-300) for key in keys)
-    return warning, error
+    if kind == "vanishes":
+        keys = ("deep_warning" if deep else "warning", "error")
+        warning, error = (1 / max(audit.threshold(k, "vanishing-signal"), 1e-300) for k in keys)
+        return warning, error
+    rule = "exploding-signal" if kind == "explodes" else "exploding-gradient"
+    key = "gross_warning" if glaring and kind == "explodes" else "warning"
+    return audit.threshold(key, rule), audit.threshold("error", rule)
 
 
 def _effect(kind: str, size: float, severity: Severity, measured: bool) -> str:
@@ -166,86 +106,74 @@ def _is_sure(facts: Facts, kind: str, cause: str, repairs: list[Repair], node: i
     return cause == "biases" or (cause == "weights" and facts.structure == "graph" and not normed)
 
 
-def _small_heads(audit: Audit, culprits: list[str]) -> Iterator[Repair]:
-    """Heads that were drawn like the culprits. They cause no harm, but nobody chose their size."""
-    schemes = {audit.facts.layer_named[name].scheme for name in culprits} - {None}
-    for layer in audit.layers():
-        small = layer.stats.std * OFF < expected_std(layer) and layer.name not in culprits
-        if (
-            layer.role == "head"
-            and small
-            and layer.scheme in schemes
-            and len(audit.facts.ties(layer.name)) == 1
-        ):
-            yield rescale_to_health(audit.facts, layer)
+def _is_layer_scaled(facts: Facts, node: int, size: float) -> bool:
+    """Whether only the probe sees the loss, and a LayerScale explains it.
+
+    A class token gets all of its signal through branches that start almost shut, on purpose.
+    """
+    if not facts.measured or _measure(facts, facts.predicted, "vanishes")[0] > LUCKY_BATCH:
+        return False
+    before = ancestors(facts, node)
+    scales = [n for n, v in facts.vectors.items() if v.role == "scale" and v.node in before]
+    return any(facts.stats[name].peak * size < LUCKY_BATCH**0.5 for name in scales)
 
 
-def _drowning_biases(
-    audit: Audit, culprits: list[str], node: int, cured: dict[str, Moments]
-) -> list[Repair]:
-    """The culprits' biases, if those would still take most of the output from the signal."""
-    facts, free = audit.facts, set(audit.vectors("bias"))
-    layers = [facts.layer_named[name] for name in culprits]
-    names = [b for x in layers if x.kind != "recurrent" for b in x.biases if b in free]
-    names = [name for name in names if not (facts.stats[name].zero or is_deliberate(facts, name))]
-    if not names:
-        return []
-    kept = facts.propagate(cured)[node]
-    without = facts.propagate(cured | dict.fromkeys(names, Moments()))[node]
-    drowned = DROWNED * kept.signal * without.power < without.signal * kept.power
-    return [reset(facts, name) for name in names] if drowned else []
+def _cure(facts: Facts, repairs: Iterable[Repair]) -> dict[str, Moments]:
+    return {repair.tensor: moments_after(facts, repair) for repair in repairs}
+
+
+def _cause(groups: dict[str, list[Repair]], size: float, after: After) -> str:
+    """The group that helps most; of those that help about equally, the earlier and plainer."""
+    left = {cause: after(group) for cause, group in groups.items()}
+    cause = next((c for c in left if left[c] <= RELIEF * max(min(left.values()), 1)), "")
+    if cause and left[cause] * RELIEF > size:
+        together = after([repair for group in groups.values() for repair in group])
+        return "" if together * RELIEF > size else cause
+    return cause
 
 
 def _diagnose(audit: Audit, kind: str, healed: dict[str, Moments]) -> Iterator[Harm]:
-    facts = audit.facts
-    tried = {""}
+    facts, tried = audit.facts, {""}
+
+    def after(repairs: list[Repair]) -> float:
+        return _measure(facts, facts.propagate(healed | _cure(facts, repairs)), kind)[0]
+
     while True:
         flow = facts.propagate(healed) if healed else facts.flow
         size, node = _measure(facts, flow, kind)
-        if size < min(_limits(audit, kind, len(facts.layers))):
+        if size < min(*_limits(audit, kind, True, True), *_limits(audit, kind, False, False)):
+            return
+        if kind == "vanishes" and not healed and _is_layer_scaled(facts, node, size):
             return
         groups = {
-            c: r for c, r in _suspects(audit, kind, node, flow).items() if r and c not in tried
+            c: r for c, r in suspects(audit, kind, node, flow).items() if r and c not in tried
         }
-        small = {facts.layer_named[repair.tensor].node for repair in groups.get("weights", ())}
-        warning, error = _limits(audit, kind, len(small))
+        weights = groups.get("weights", [])
+        nodes = {facts.layer_named[repair.tensor].node for repair in weights}
+        deep = len(nodes) >= audit.threshold("deep_layers", "vanishing-signal")
+        glaring = off_by(facts, weights, GROSS)
+        warning, error = _limits(audit, kind, deep, bool(glaring))
         if size < min(warning, error):
             return
-        cures = {
-            c: {r.tensor: moments_after(facts, r) for r in group} for c, group in groups.items()
-        }
-        after = {
-            c: _measure(facts, facts.propagate(healed | cure), kind)[0] for c, cure in cures.items()
-        }
-        # Between causes that help about equally, the earlier and plainer one is named.
-        cause = next((c for c in after if after[c] <= RELIEF * max(min(after.values()), 1)), "")
-        if cause and after[cause] * RELIEF > size:
-            together = healed | {name: m for cure in cures.values() for name, m in cure.items()}
-            if _measure(facts, facts.propagate(together), kind)[0] * RELIEF > size:
-                cause = ""
+        apart = 0 < len(glaring) == len(off_by(facts, weights, RELIEF)) < len(weights)
+        if apart and after(glaring) < min(warning, size / RELIEF):
+            groups["weights"] = glaring
+        cause = _cause(groups, size, after)
         unsure = facts.state != "fresh" or facts.structure != "graph" or facts.doubts[node]
         if not cause and (healed or unsure):
             return
         repairs = groups.get(cause, [])
-        severity = (
-            ERROR if size >= error and _is_sure(facts, kind, cause, repairs, node) else WARNING
-        )
+        sure = size >= error and _is_sure(facts, kind, cause, repairs, node)
+        severity = ERROR if sure else WARNING
+        effect = _effect(kind, size, severity, bool(facts.measured and not healed))
         names = [repair.tensor for repair in repairs]
+        healed |= _cure(facts, repairs)
         if cause == "weights" and kind == "vanishes":
-            biases = _drowning_biases(audit, names, node, healed | cures[cause])
-            repairs = [*repairs, *_small_heads(audit, names), *biases]
-        yield Harm(
-            kind,
-            cause,
-            severity,
-            names,
-            repairs,
-            _effect(kind, size, severity, bool(facts.measured and not healed)),
-        )
+            repairs += [*small_heads(audit, names), *drowning_biases(audit, names, node, healed)]
+        yield Harm(kind, cause, severity, names, repairs, effect)
         if not cause:
             return
         tried.add(cause)
-        healed |= cures[cause]
 
 
 def _harms(audit: Audit) -> list[Harm]:

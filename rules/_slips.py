@@ -39,12 +39,12 @@ def _fixed_stds(audit: Audit) -> set[int]:
     """The bins of stds that layers of many shapes share, so that no fan explains them."""
     bins: defaultdict[int, list[Layer]] = defaultdict(list)
     for layer in audit.layers():
-        bins[_bin(layer)].append(layer)
+        for step in (-1, 0, 1):
+            bins[_bin(layer) + step].append(layer)
     return {
-        key + step
+        key
         for key, layers in bins.items()
         if min(len({x.fan_in for x in layers}), len({x.fan_out for x in layers})) >= MANY_FANS
-        for step in (-1, 0, 1)
     }
 
 

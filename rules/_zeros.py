@@ -38,11 +38,28 @@ def _passes(node: Node, operands: list[bool], slot: int) -> bool:
     return node.op is not Op.INDEX
 
 
-def _awake(facts: Facts, zeros: set[str]) -> set[str]:
-    nodes = facts.topology.nodes
+def _zeros(facts: Facts) -> set[str]:
+    return {name for name, stats in facts.stats.items() if stats.zero} - facts.offsets
+
+
+def _nonzero(facts: Facts, zeros: set[str]) -> list[bool]:
     nonzero: list[bool] = []
-    for node in nodes:
+    for node in facts.topology.nodes:
         nonzero.append(_is_nonzero(node, [nonzero[i] for i in node.inputs], zeros))
+    return nonzero
+
+
+def sees_input(facts: Facts) -> list[bool]:
+    """By node, whether any of the input gets there past the zeros."""
+    nonzero, sees = _nonzero(facts, _zeros(facts)), list[bool]()
+    for index, node in enumerate(facts.topology.nodes):
+        source = node.op is Op.INPUT or (node.op is Op.INDEX and not node.inputs)
+        sees.append(source or (nonzero[index] and any(sees[i] for i in node.inputs)))
+    return sees
+
+
+def _awake(facts: Facts, zeros: set[str]) -> set[str]:
+    nodes, nonzero = facts.topology.nodes, _nonzero(facts, zeros)
     reached = set(facts.topology.outputs)
     for index in reversed(range(len(nodes))):
         if index in reached:
@@ -57,7 +74,7 @@ def _awake(facts: Facts, zeros: set[str]) -> set[str]:
 
 def never_trained(facts: Facts) -> set[str]:
     """The zero tensors that stay zero."""
-    zeros = {name for name, stats in facts.stats.items() if stats.zero} - facts.offsets
+    zeros = _zeros(facts)
     for _ in range(STEPS):
         woken = zeros & _awake(facts, zeros)
         if not woken:

@@ -39,7 +39,7 @@ from __future__ import annotations
 from initaudit.analysis.facts import Facts
 from initaudit.lint.rule import ERROR, WARNING, Audit, Outcomes, count
 
-from ._zeros import never_trained
+from ._zeros import never_trained, sees_input
 
 ORDER = 14
 
@@ -63,13 +63,14 @@ def check(audit: Audit) -> Outcomes:
             zeros[name] = facts.vectors[name].node
     if not zeros:
         return
-    asleep = never_trained(facts)
+    asleep, sees = never_trained(facts), sees_input(facts)
     main = [
         name
         for name, node in zeros.items()
         if ahead[node].hidden
         and not ahead[node].bypassed
-        and not facts.predicted[facts.topology.joined(node)].signal
+        and not facts.topology.static[node]
+        and not sees[facts.topology.joined(node)]
     ]
     stuck = [
         n

@@ -50,11 +50,12 @@ def _empty_units(layer: Layer | None, slot: str) -> int:
 
 
 def check(audit: Audit) -> Outcomes:
-    judged, layers, heads = set(audit.layers()), [], 0
+    judged, layers, heads = {*audit.layers(), *audit.layers("constant")}, [], 0
     for node, query, key, value in audit.facts.attentions:
         size = audit.facts.topology.nodes[node].attrs.get("head_size") or USUAL_HEAD_SIZE
         blind = min(_empty_units(query, "query"), _empty_units(key, "key")) // size
-        mute = _empty_units(value, "value") // size
+        # Values that are all zero are one way to start a branch as a no-op.
+        mute = 0 if value and value.stats.zero else _empty_units(value, "value") // size
         found = [x for x in [query, key] * bool(blind) + [value] * bool(mute) if x and x in judged]
         layers += found
         heads += max(blind, mute) * bool(found)

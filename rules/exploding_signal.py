@@ -37,7 +37,8 @@ from initaudit.lint.rule import Audit, Outcomes
 from ._signal import report_rest
 
 ORDER = 47
-THRESHOLDS = {"warning": 1e3, "error": 1e7}
+#: Sound residual networks grow a few hundredfold, but not through a layer ten times too large.
+THRESHOLDS = {"warning": 1e3, "gross_warning": 30.0, "error": 1e7}
 
 
 def check(audit: Audit) -> Outcomes:

@@ -49,22 +49,15 @@ THRESHOLDS = {"lost_units": 0.8}
 
 def _lost_units(facts: Facts, name: str) -> float:
     """The share of the next activation's units that the bias switches off or saturates."""
-    layer = facts.vectors[name].layer
-    if (
-        layer is None
-        or layer.node is None
-        or layer.ahead.activation is None
-        or layer.ahead.norm
-        or not layer.ahead.hidden
-    ):
+    topology, vector = facts.topology, facts.vectors[name]
+    ahead = vector.layer.ahead if vector.layer else topology.ahead[vector.node]
+    if ahead.activation is None or ahead.norm or not ahead.hidden:
         return 0.0
-    step = facts.flow.steps[layer.ahead.activation]
-    dominant = facts.stats[name].rms > max(facts.predicted[layer.node].rms, 0.5)
+    step = facts.flow.steps[ahead.activation]
+    unbiased = facts.predicted[vector.layer.node or 0].rms if vector.layer else 1.0
+    dominant = facts.stats[name].rms > max(unbiased, 0.5)
     # A gate may well be meant to start open or shut.
-    gate = any(
-        facts.topology.nodes[i].op is Op.MULTIPLY
-        for i in facts.topology.consumers[layer.ahead.activation]
-    )
+    gate = any(topology.nodes[i].op is Op.MULTIPLY for i in topology.consumers[ahead.activation])
     return max(step.dead, step.saturated) if dominant and not gate else 0.0
 
 
@@ -89,6 +82,7 @@ def check(audit: Audit) -> Outcomes:
     names = [
         n for n in audit.vectors("bias") if not facts.stats[n].zero and not is_deliberate(facts, n)
     ]
+    names += [name for name in audit.vectors("shift") if facts.stats[name].rms > 1]
     for harm in harms(audit, "biases"):
         yield audit.finding(
             harm.severity,

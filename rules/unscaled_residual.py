@@ -3,6 +3,7 @@
 ## What it finds
 
 Residual networks without norms whose branches are each as large as the stream that they add to.
+In any residual network, layers so far too large that their branch drowns the skip connection.
 
 ## Why it matters
 
@@ -40,11 +41,28 @@ Zhang et al. 2019, Fixup Initialization; Radford et al. 2019.
 
 from __future__ import annotations
 
-from initaudit.lint.rule import Audit, Outcomes, count, span
+from initaudit.analysis.facts import Facts
+from initaudit.analysis.layers import Layer
+from initaudit.analysis.schemes import expected_std
+from initaudit.lint.remedies import rescale_to_health
+from initaudit.lint.rule import WARNING, Audit, Outcomes, count, span
 
 from ._harm import harms
 
 ORDER = 46
+#: Fan-out mode and the wrong gain together make a narrowing layer up to four times too large.
+THRESHOLDS = {"oversize": 5.0}
+
+
+def _is_oversized(layer: Layer, oversize: float) -> bool:
+    inside = layer.ahead.branch is not None and layer.role in ("hidden", "branch_end", "value")
+    undone = layer.ahead.cancelled or layer.standardized or layer.activation.bounded
+    return inside and not undone and layer.stats.std > oversize * expected_std(layer)
+
+
+def _drowns_skip(facts: Facts, total: int, oversize: float) -> bool:
+    skip = min(facts.flow[i].rms for i in facts.topology.nodes[total].inputs)
+    return facts.flow[facts.topology.branches[total]].rms > min(1, oversize * skip)
 
 
 def check(audit: Audit) -> Outcomes:
@@ -57,4 +75,16 @@ def check(audit: Audit) -> Outcomes:
             f"where this depth calls for {span(repair.value for repair in harm.repairs)}. "
             f"{harm.effect}",
             harm.repairs,
+        )
+    facts, named = audit.facts, {name for harm in harms(audit, "residual") for name in harm.tensors}
+    oversize = audit.threshold("oversize")
+    layers = [x for x in audit.layers() if x.name not in named and _is_oversized(x, oversize)]
+    if any(_drowns_skip(facts, x.ahead.branch or 0, oversize) for x in layers):
+        yield audit.finding(
+            WARNING,
+            layers,
+            f"The std is {span(x.stats.std for x in layers)} in {count(layers, 'layer')} within a "
+            f"residual branch, where {span(map(expected_std, layers))} at most is expected. The "
+            "branch drowns what the skip connection carries.",
+            [rescale_to_health(facts, layer) for layer in layers],
         )

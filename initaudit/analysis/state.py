@@ -136,6 +136,11 @@ def read_signs(
             unused or signs.get(vector.partner or "") is Sign.EXACT
         ):
             signs[name] = Sign.DRAWN
+    gains = [n for n, sign in signs.items() if sign is Sign.MOVED and vectors[n].role == "gain"]
+    offsets = [stats[n]._replace(mean=stats[n].mean - round(stats[n].mean)) for n in gains]
+    lone = gains and not any(vectors[name].partner for name in gains)
+    if lone and all(s.shape.kurtosis > 1.6 for s in offsets) and _one_round_draw(offsets):
+        signs |= dict.fromkeys(gains, Sign.DRAWN)
     doubtful = {
         name: layer
         for name, sign in signs.items()

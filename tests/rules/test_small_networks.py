@@ -1,10 +1,14 @@
 """The four fixed rules on networks too shallow to suffer, and what a guess may raise."""
 
+from itertools import pairwise
+
 import pytest
 import torch
 from torch import nn
 
 import initaudit
+from initaudit import formats
+from initaudit.fix.plan import make_plan
 from initaudit.lint import engine
 from initaudit.lint.settings import Recipe, Settings
 from initaudit.probe.live import read_module
@@ -88,3 +92,48 @@ def test_a_recipe_that_matches_nothing_is_reported():
     settings = Settings(recipe=(Recipe("typo.*", std=1.0),))
     skipped = engine.check(read_module(mlp()), settings).skipped
     assert any("typo.*" in skip.reason for skip in skipped)
+
+
+@pytest.mark.parametrize("factor", [1e-5, 300])
+def test_one_layer_that_is_far_off_is_blamed_alone(factor):
+    model = mlp(6, nn.init.xavier_normal_)
+    model[4].weight.data.mul_(factor)
+    failing = [f for f in initaudit.audit(model).findings if f.severity != "note"]
+    assert [f.tensors for f in failing] == [("4.weight",)]
+
+
+def test_a_suggestion_loops_over_layers_with_a_gap():
+    model = mlp(40, nn.init.xavier_normal_)
+    nn.init.kaiming_normal_(model[20].weight)
+    first = initaudit.audit(model).findings[0].suggestion
+    assert len(first.splitlines()) == 1
+    kept = model[20].weight.clone()
+    exec(first, {"model": model, "nn": nn})
+    assert torch.equal(kept, model[20].weight)
+    assert not named(model)
+
+
+def test_a_default_lstm_stack_passes():
+    torch.manual_seed(0)
+    assert initaudit.audit(nn.LSTM(9, 24, 3, proj_size=12), (torch.randn(5, 4, 9),)).ok
+
+
+def test_a_std_that_all_layers_share_is_no_slip():
+    torch.manual_seed(0)
+    widths = [48, 64, 96, 128, 160, 10]
+    layers = [nn.Linear(a, b, bias=False) for a, b in pairwise(widths)]
+    for layer in layers:
+        nn.init.normal_(layer.weight, std=2 / 64)
+    model = nn.Sequential(*(part for layer in layers for part in (layer, nn.ReLU())))
+    assert "wrong-fan" not in named(model)
+    for layer in layers[:1] + layers[2:]:
+        nn.init.kaiming_normal_(layer.weight)
+    assert named(model)["wrong-fan"].tensors == ("2.weight",)
+
+
+def test_a_vast_repeated_tensor_is_neither_folded_nor_drawn(tmp_path):
+    vast = torch.full((1, 1), 0.02).expand(1 << 20, 1 << 20)
+    torch.save({"a.weight": vast, "b.weight_v": vast, "b.weight_g": torch.ones(1)}, tmp_path / "m")
+    plan = make_plan(formats.read(tmp_path / "m"))
+    assert not plan.steps
+    assert "repeats a few stored values" in plan.left[0].unfixable
