@@ -313,3 +313,15 @@ def test_a_distributed_checkpoint_with_safetensors_chunks(tmp_path):
     writer = dcp.FileSystemWriter(tmp_path, serialization_format=SerializationFormat.SAFETENSORS)
     dcp.save(small_net().state_dict(), storage_writer=writer, no_dist=True)
     assert_refused(tmp_path, "chunks that torch.save did not write")
+
+
+@pytest.mark.parametrize("stride", [["x", 1], [0, 1], [{}, 1], [1, 1, 1]], ids=str)
+def test_an_exported_convolution_with_an_impossible_stride(saved_form, tmp_path, stride):
+    members = members_of(saved_form("exported.pt2"))
+    (name,) = (name for name in members if name.endswith("models/model.json"))
+    program = json.loads(members[name])
+    nodes = program["graph_module"]["graph"]["nodes"]
+    conv = next(node for node in nodes if "conv2d" in node["target"])
+    conv["inputs"][2:] = [{"name": "stride", "arg": {"as_ints": stride}, "kind": 2}]
+    path = write_zip(tmp_path / "model.pt2", members | {name: json.dumps(program)})
+    assert_refused(path, "does not follow the format")

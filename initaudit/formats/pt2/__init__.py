@@ -22,7 +22,7 @@ from initaudit.formats.pt2.program import (
     module_stack,
 )
 from initaudit.formats.weights import META, Unread, is_weight, stored_as
-from initaudit.model.graph import Graph, Op
+from initaudit.model.graph import Graph, Node, Op
 from initaudit.model.network import Model, Module
 
 #: Values of a constant that its mean and std are taken from.
@@ -106,6 +106,16 @@ class _Translator(Interpreter):
         return result
 
 
+def _check_convolution(node: Node) -> None:
+    """A live call with impossible settings fails in torch. In a file, nothing has tried them."""
+    attrs = node.attrs
+    counts = (attrs["groups"], *attrs["stride"], *attrs["dilation"])
+    if not all(type(n) is int and 0 <= n < 1 << 63 for n in (*counts, *attrs["padding"])):
+        raise ValueError("not a count")
+    if 0 in counts or len({len(attrs[name]) for name in ("stride", "dilation", "padding")}) > 1:
+        raise ValueError("not a window")
+
+
 def read(path: Path) -> Model:
     program = Program(path)
     model = Model(str(path), "pt2", {}, files=[str(path)])
@@ -120,4 +130,7 @@ def read(path: Path) -> Model:
             elif is_weight(key, unread := Unread(stored_as(payload.dtype), len(payload.shape))):
                 model.unread[key] = unread.reason
         model.graph = _Translator(program, model).build()
+        for node in model.graph.nodes:
+            if node.op is Op.CONV:
+                _check_convolution(node)
     return model
