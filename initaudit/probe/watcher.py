@@ -73,7 +73,7 @@ def _attention_logits(call: Invocation, attrs: dict[str, Any]) -> torch.Tensor:
 
 
 class Watcher(Tracer):
-    """Measures as it traces. A ``quiet`` one turns dropout off, whose noise is no signal."""
+    """Measures as it traces. A ``quiet`` one takes only the signal and ranks, without dropout."""
 
     def __init__(self, sandbox: Sandbox, batch: Batch, *, on_device: bool, quiet: bool) -> None:
         super().__init__(sandbox)
@@ -168,7 +168,8 @@ class Watcher(Tracer):
         self._measured.add(node)
         self.resolution = max(self.resolution, torch.finfo(tensor.dtype).eps)
         x = tensor.detach()
-        self.meter.values(node, x)
+        if not self._quiet:
+            self.meter.values(node, x)
         if not value.varies:
             self.fixed.add(node)
         elif not self.noisy and (outer := self._layout.outer(node)):
