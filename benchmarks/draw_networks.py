@@ -28,8 +28,8 @@ FAULTS = [
     "he+headscale=300",
     "he+rank=3",
 ]
-DEPTHS = {"mlp": (4, 7, 10, 14, 18, 26, 36), "cnn": (6, 10, 14), "transformer": (1, 3, 4)}
-WIDTHS = {"mlp": (48, 96), "cnn": (12, 20), "transformer": (48,)}
+DEPTHS = {"mlp": (4, 7, 10, 14, 18, 26, 36), "cnn": (4, 6, 8), "transformer": (1, 3, 4)}
+WIDTHS = {"mlp": (48, 96), "cnn": (12, 16), "transformer": (48,)}
 
 
 def main(seed: int, count: int) -> None:
@@ -37,7 +37,7 @@ def main(seed: int, count: int) -> None:
     rng = random.Random(seed)
     print("spec,outcome,reference_sgd,reference_adam")
     for _ in range(count):
-        family = rng.choices(list(DEPTHS), (6, 2, 1))[0]
+        family = rng.choices(list(DEPTHS), (7, 1, 1))[0]
         activation = rng.choice(list(networks.ACTIVATIONS))
         block = rng.choice([*networks.BLOCKS[family], *["plain"] * 3 * (family != "transformer")])
         name = f"{family}-{activation}-{block}-d{rng.choice(DEPTHS[family])}-w{rng.choice(WIDTHS[family])}"

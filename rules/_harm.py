@@ -27,7 +27,7 @@ RELIEF = 3.0
 #: No scheme or gain makes a layer this many times too large, or too small.
 GROSS = 10.0
 #: If the signal is predicted to shrink less than this, a batch that saw none was just too small.
-LUCKY_BATCH = 1e4
+LUCKY_BATCH = 1e7
 
 #: The measure of a harm, once these repairs are made.
 After = Callable[[list[Repair]], float]
@@ -111,11 +111,11 @@ def _is_layer_scaled(facts: Facts, node: int, size: float) -> bool:
 
     A class token gets all of its signal through branches that start almost shut, on purpose.
     """
-    if not facts.measured or _measure(facts, facts.predicted, "vanishes")[0] > LUCKY_BATCH:
+    if not facts.measured or _measure(facts, facts.predicted, "vanishes")[0] * GROSS > size:
         return False
     before = ancestors(facts, node)
     scales = [n for n, v in facts.vectors.items() if v.role == "scale" and v.node in before]
-    return any(facts.stats[name].peak * size < LUCKY_BATCH**0.5 for name in scales)
+    return any(facts.stats[name].peak * size < GROSS for name in scales)
 
 
 def _cure(facts: Facts, repairs: Iterable[Repair]) -> dict[str, Moments]:

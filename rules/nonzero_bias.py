@@ -44,7 +44,8 @@ from ._harm import harms
 
 ORDER = 43
 #: A healthy deep network has up to half of its units off on a batch.
-THRESHOLDS = {"lost_units": 0.8}
+#: Random biases as large as the signal train; at three times its size they do not.
+THRESHOLDS = {"lost_units": 0.8, "std": 1.8}
 
 
 def _lost_units(facts: Facts, name: str) -> float:
@@ -59,6 +60,15 @@ def _lost_units(facts: Facts, name: str) -> float:
     # A gate may well be meant to start open or shut.
     gate = any(topology.nodes[i].op is Op.MULTIPLY for i in topology.consumers[ahead.activation])
     return max(step.dead, step.saturated) if dominant and not gate else 0.0
+
+
+def _drowns(facts: Facts, name: str, limit: float) -> bool:
+    """Whether it is far larger than a unit signal, and no norm takes it out again."""
+    layer, stats = facts.vectors[name].layer, facts.stats[name]
+    if layer is None or not layer.ahead.hidden or layer.ahead.norm in ("batch", "instance"):
+        return False
+    # A large constant may be meant to open a gate; values that differ are not.
+    return layer.kind != "recurrent" and stats.std > limit * max(layer.gain * layer.multiplier, 1)
 
 
 def _describe(facts: Facts, names: list[str]) -> str:
@@ -101,7 +111,11 @@ def check(audit: Audit) -> Outcomes:
             "saturated for every input."
         )
         yield audit.resetting(WARNING, lost, f"{_describe(facts, list(lost))} {effect}")
-    if names := [name for name in names if name not in lost]:
+    large = {n: None for n in names if n not in lost and _drowns(facts, n, audit.threshold("std"))}
+    if large:
+        effect = "They outweigh the signal, so every input gives much the same output."
+        yield audit.resetting(WARNING, large, f"{_describe(facts, list(large))} {effect}")
+    if names := [name for name in names if name not in lost and name not in large]:
         yield audit.resetting(
             NOTE, names, f"{_describe(facts, names)} No harm is predicted from it."
         )

@@ -94,7 +94,7 @@ def _why_harmless(audit: Audit, layers: list[Layer]) -> str:
         if not (x.ahead.cancelled or x.ahead.bypassed)
     )
     factor = f"Together they scale the signal by about {10 ** max(min(power, 99), -99):.2g}"
-    return f"{factor}, which does no harm at this depth." if abs(power) < 3 else f"{factor}."
+    return f"{factor}; at this depth that alone does no harm." if abs(power) < 3 else f"{factor}."
 
 
 def check(audit: Audit) -> Outcomes:

@@ -12,6 +12,7 @@ from initaudit.fix.plan import make_plan
 from initaudit.lint import engine
 from initaudit.lint.settings import Recipe, Settings
 from initaudit.probe.live import read_module
+from tests.corpus import networks
 
 
 def mlp(depth=3, init=nn.init.kaiming_normal_, activation=nn.ReLU):
@@ -111,6 +112,18 @@ def test_a_suggestion_loops_over_layers_with_a_gap():
     exec(first, {"model": model, "nn": nn})
     assert torch.equal(kept, model[20].weight)
     assert not named(model)
+
+
+def test_a_batch_that_happens_to_see_no_signal_raises_no_error():
+    spec = "mlp-relu-plain-d3-w128:he+biasconst=-1"
+    found = named(networks.build(spec), example_inputs=(networks.example_input(spec),), probe=True)
+    assert found["nonzero-bias"].severity == "warning"
+
+
+@pytest.mark.parametrize(("block", "severity"), [("res", "warning"), ("bn", "note")])
+def test_large_random_biases_matter_unless_a_batch_norm_removes_them(block, severity):
+    found = named(networks.build(f"mlp-tanh-{block}-d6-w48:he+bias=3"))
+    assert found["nonzero-bias"].severity == severity
 
 
 def test_a_default_lstm_stack_passes():
