@@ -3,8 +3,9 @@
 ## What it finds
 
 Fresh biases other than zero. It is a note unless they do harm: a warning where they switch off or
-saturate most of a layer's units, and a warning or an error where they bury the signal. A constant
-on the head (a prior), a forget gate's bias and state-space step sizes are deliberate, and pass.
+saturate most of a layer's units, or are random and far larger than the signal, and a warning or an
+error where they bury it. A constant on the head (a prior), a forget gate's bias and state-space
+step sizes are deliberate, and pass.
 
 ## Why it matters
 

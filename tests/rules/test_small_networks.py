@@ -25,7 +25,7 @@ def mlp(depth=3, init=nn.init.kaiming_normal_, activation=nn.ReLU):
 
 
 def named(subject, **options):
-    return {f.rule: f for f in initaudit.audit(subject, **options).findings}
+    return {f.rule: f for f in reversed(initaudit.audit(subject, **options).findings)}
 
 
 @pytest.mark.parametrize("as_state_dict", [False, True])
