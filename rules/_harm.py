@@ -17,6 +17,7 @@ from initaudit.lint.findings import Severity
 from initaudit.lint.remedies import moments_after, reset
 from initaudit.lint.repairs import Repair
 from initaudit.lint.rule import ERROR, WARNING, Audit
+from initaudit.model.graph import Op
 
 from ._suspects import ancestors, drowning_biases, off_by, small_heads, suspects
 
@@ -166,6 +167,8 @@ def _diagnose(audit: Audit, kind: str, healed: dict[str, Moments]) -> Iterator[H
         sure = size >= error and _is_sure(facts, kind, cause, repairs, node)
         severity = ERROR if sure else WARNING
         effect = _effect(kind, size, severity, bool(facts.measured and not healed))
+        if kind == "vanishes" and facts.structure != "graph":
+            effect += " A skip connection that the file does not show would help; --model tells."
         names = [repair.tensor for repair in repairs]
         healed |= _cure(facts, repairs)
         if cause == "weights" and kind == "vanishes":
@@ -176,6 +179,13 @@ def _diagnose(audit: Audit, kind: str, healed: dict[str, Moments]) -> Iterator[H
         tried.add(cause)
 
 
+def hides_long_skips(facts: Facts) -> bool:
+    """Whether a rebuilt graph upsamples and falls apart, as a U-shape that was not understood."""
+    inputs = sum(node.op is Op.INPUT for node in facts.topology.nodes)
+    upsamples = any(layer.kind == "transposed_conv" for layer in facts.layers)
+    return facts.structure != "graph" and upsamples and inputs > 1
+
+
 def _harms(audit: Audit) -> list[Harm]:
     facts = audit.facts
     if facts.state == "trained" or not facts.last_hidden:
@@ -183,11 +193,8 @@ def _harms(audit: Audit) -> list[Harm]:
     healed = {
         n: moments_after(facts, reset(facts, n)) for n in audit.explained if n in facts.tensors
     }
-    return [
-        harm
-        for kind in ("explodes", "chaotic", "vanishes")
-        for harm in _diagnose(audit, kind, healed)
-    ]
+    kinds = ["explodes", "chaotic", *["vanishes"] * (not hides_long_skips(facts))]
+    return [harm for kind in kinds for harm in _diagnose(audit, kind, healed)]
 
 
 def harms(audit: Audit, cause: str) -> list[Harm]:

@@ -41,14 +41,13 @@ from collections.abc import Iterator
 
 from initaudit.analysis.facts import Facts
 from initaudit.analysis.schemes import UNIFORM_KURTOSIS, declared_stds, near
-from initaudit.analysis.texture import Texture
+from initaudit.analysis.texture import SIGMAS, Texture
 from initaudit.lint.repairs import Region, Repair
 from initaudit.lint.rule import WARNING, Audit, Outcomes, count, span
 from initaudit.lint.settings import Recipe
 from initaudit.model.hints import matches
 
 ORDER = 26
-SIGMAS = 5.0
 #: Cutting a normal at two stds, as some initializers do, leaves this share of the std.
 TRUNCATED = 0.8796
 

@@ -38,6 +38,7 @@ from __future__ import annotations
 
 from initaudit.lint.rule import Audit, Outcomes
 
+from ._harm import hides_long_skips
 from ._signal import report_rest
 
 ORDER = 47
@@ -46,4 +47,6 @@ THRESHOLDS = {"warning": 1e-4, "deep_warning": 1.5e-3, "deep_layers": 8, "error"
 
 
 def check(audit: Audit) -> Outcomes:
-    return report_rest(audit, "vanishes", "the architecture needs norms or skip connections")
+    if audit.facts.state != "trained" and hides_long_skips(audit.facts):
+        yield audit.skip("the file does not show how its layers connect; --model does")
+    yield from report_rest(audit, "vanishes", "the architecture needs norms or skip connections")

@@ -1,19 +1,21 @@
-"""Biases with a job of their own: forget gates, state-space step sizes and a head's prior."""
+"""Biases with a job of their own: gates, state-space step sizes and a head's prior."""
 
 from __future__ import annotations
 
+from initaudit.analysis import names
 from initaudit.analysis.facts import Facts
 from initaudit.analysis.layers import Layer
 from initaudit.model.graph import Op
 
-#: What the step-size projection is called, for files without a graph.
-STEP_SIZE_NAMES = ("dt_proj", "dt_projs")
+
+def _is_named(layer: Layer, words: names.Words) -> bool:
+    return any(names.word(part) in words for part in layer.name.split(".")[-3:])
 
 
 def sets_step_sizes(facts: Facts, layer: Layer) -> bool:
     """Whether it feeds a softplus whose result scales an exponent."""
     if facts.structure != "graph":
-        return any(word in STEP_SIZE_NAMES for word in layer.name.split("."))
+        return _is_named(layer, names.STEP_SIZE)
     if layer.activation.name != "softplus" or layer.node is None:
         return False
     after = (facts.topology.nodes[i] for i in facts.topology.beyond(layer.node))
@@ -47,4 +49,6 @@ def is_deliberate(facts: Facts, name: str) -> bool:
         return stats.shape.distinct == 2 and stats.low == 0
     if layer.role == "head":
         return stats.constant and stats.mean < 0
+    if facts.structure != "graph" and _is_named(layer, names.GATE):
+        return stats.constant
     return stats.mean < 0 and sets_step_sizes(facts, layer)

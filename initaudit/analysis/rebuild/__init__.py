@@ -1,14 +1,14 @@
 """The most plausible graph of a model whose source has only names, shapes and perhaps classes.
 
 ``tree`` nests the keys, ``leaves``, ``groups`` and ``order`` say what each module is and when it
-runs, and ``structure`` emits them. What a name means is in ``names`` alone.
+runs, and ``structure`` emits them. What a name means is in ``analysis.names``.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
-from initaudit.analysis.rebuild import names
+from initaudit.analysis import names
 from initaudit.analysis.rebuild.chain import Chain
 from initaudit.analysis.rebuild.flow import Flow
 from initaudit.analysis.rebuild.groups import classify

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from initaudit.analysis.rebuild import names
+from initaudit.analysis import names
 from initaudit.analysis.rebuild.flow import Flow, Function
 from initaudit.analysis.rebuild.tree import Job, Stored, Unit
 from initaudit.model.graph import Graph, Op

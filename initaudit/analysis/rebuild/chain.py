@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from initaudit.analysis.rebuild import names
+from initaudit.analysis import names
 from initaudit.analysis.rebuild.builder import Builder, configured, setting, stated
 from initaudit.analysis.rebuild.flow import Evidence, Flow, Function
 from initaudit.analysis.rebuild.tree import Job, Stored, Unit

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from itertools import pairwise
 
-from initaudit.analysis.rebuild import names
+from initaudit.analysis import names
 from initaudit.analysis.rebuild.leaves import make_table, set_leaf, unpack_layers
 from initaudit.analysis.rebuild.order import arrange
 from initaudit.analysis.rebuild.tree import LAYERS, Job, Unit

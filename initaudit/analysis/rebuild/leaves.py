@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from initaudit.analysis.rebuild import names
+from initaudit.analysis import names
 from initaudit.analysis.rebuild.tree import Job, Stored, Unit
 
 

@@ -6,7 +6,7 @@ import re
 from collections import defaultdict, deque
 from itertools import pairwise
 
-from initaudit.analysis.rebuild import names
+from initaudit.analysis import names
 from initaudit.analysis.rebuild.tree import Job, Unit
 
 #: Trying more beginnings of a chain than this would make the search quadratic.
@@ -134,7 +134,30 @@ def _sorted(unit: Unit) -> list[Unit]:
     return _with_norms(units, norms, by_width)
 
 
+def _joins_skip(up: Unit, block: Unit) -> bool:
+    """Whether the block takes that layer's output beside a skip of the same width."""
+    halves = up.width_out == block.width_out == block.width_in / 2
+    return halves and up.layers == 1 < block.layers and not block.is_upsampler
+
+
+def _join_skips(ups: Unit, blocks: Unit) -> bool:
+    """The same for two lists, entry by entry."""
+    paired = ups.is_list and blocks.is_list and len(ups.children) == len(blocks.children) > 1
+    return paired and all(map(_joins_skip, ups.children, blocks.children))
+
+
+def _blocks_after_upsamplers(units: list[Unit]) -> list[Unit]:
+    """The rising side of a U-shaped network."""
+    for up in [unit for unit in units if unit.is_upsampler][:MOST_STARTS]:
+        if block := next((u for u in units if _joins_skip(up, u) or _join_skips(up, u)), None):
+            units.remove(block)
+            units.insert(units.index(up) + 1, block)
+    return units
+
+
 def _walked_together(group: list[Unit], unit: Unit) -> bool:
+    if _join_skips(group[0], unit):
+        return True
     lists = (group[0], unit)
     if not all(len(u.children) > 1 and u.is_list and not u.is_sequence for u in lists):
         return False
@@ -189,4 +212,4 @@ def arrange(unit: Unit, ordered: bool) -> None:
         )
         if together or misfit:
             unit.children = _with_norms(unit.children, norms, by_width=False)
-    unit.children = _zipped(unit.children)
+    unit.children = _zipped(_blocks_after_upsamplers(unit.children))

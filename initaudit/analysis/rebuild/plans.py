@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from initaudit.analysis.rebuild import names
+from initaudit.analysis import names
 from initaudit.analysis.rebuild.builder import setting
 from initaudit.analysis.rebuild.groups import projections
 from initaudit.analysis.rebuild.leaves import own_scales

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from itertools import pairwise
 
-from initaudit.analysis.rebuild import names
+from initaudit.analysis import names
 from initaudit.analysis.rebuild.builder import stated
 from initaudit.analysis.rebuild.chain import Chain
 from initaudit.analysis.rebuild.flow import Evidence, Flow
@@ -46,6 +46,7 @@ def _shortcut(block: Unit) -> Unit | None:
         if (
             spans
             and child.layers == 1
+            and not child.is_upsampler
             and (cannot_chain or (child is sized[0] and child.word in names.LEADING_SHORTCUT))
         ):
             return child

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from initaudit.analysis.rebuild import names
+from initaudit.analysis import names
 from initaudit.analysis.rebuild.builder import stated
 from initaudit.analysis.rebuild.chain import Chain
 from initaudit.analysis.rebuild.flow import Evidence, Flow
@@ -155,6 +155,8 @@ def _forks(children: list[Unit]) -> set[Unit]:
     layers = [c for c in children if c.layers and c.entry and c.entry.job in (Job.LINEAR, Job.CONV)]
     layers = [c for c in layers if not c.has_blocks and c.entry and not c.entry.is_depthwise]
     layers = [child for child in layers if child.word not in names.OWN_NETWORK]
+    # An upsampler halves the width, and the skip that joins it makes that whole again.
+    layers = [child for child in layers if not child.is_upsampler]
     counts = Counter(c.width_in for c in layers if c.width_in != c.width_out)
     return {
         *(c for c in layers if counts[c.width_in] > 1 and c.width_in != c.width_out),

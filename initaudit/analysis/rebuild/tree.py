@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from initaudit.analysis.rebuild import names
+from initaudit.analysis import names
 from initaudit.model.network import Model
 
 #: Deeper paths are flattened, which bounds every recursion over the tree.
@@ -116,6 +116,10 @@ class Unit:
     @property
     def is_depthwise(self) -> bool:
         return self.job is Job.CONV and self.weight is not None and self.weight.shape[1] == 1
+
+    @property
+    def is_upsampler(self) -> bool:
+        return self.entry is not None and self.entry.job is Job.CONV and self.entry.inputs_first
 
     @property
     def is_stack(self) -> bool:
