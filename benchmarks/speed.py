@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import importlib.util
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -24,9 +23,9 @@ from tabulate import tabulate
 HERE = Path(__file__).resolve().parent
 INITAUDIT = str(Path(sys.executable).with_name("initaudit"))
 #: A command is repeated until it has had this many seconds, at most five times.
-PATIENCE = 6
+PATIENCE = 3
 #: Seconds after which WeightWatcher is stopped.
-LIMIT = 120
+LIMIT = 90
 HOOK = """repos:
   - repo: local
     hooks:
@@ -104,13 +103,14 @@ def scaling() -> str:
 
 
 def fix() -> str:
-    audit = cost(INITAUDIT, "2gb-xavier")
+    source, target = "2gb-xavier/model.safetensors", Path("2gb-xavier/copy.safetensors")
+    audit = cost(INITAUDIT, source)
     copies, repairs = [], []
     for _ in range(3):
-        copies.append(_once(("cp", "-r", "2gb-xavier", "2gb-copy"), 3600))
-        shutil.rmtree("2gb-copy")
-        repairs.append(_once((INITAUDIT, "2gb-xavier", "--fix", "--fix-output", "2gb-copy"), 3600))
-        shutil.rmtree("2gb-copy")
+        copies.append(_once(("cp", source, str(target)), 3600))
+        target.unlink()
+        repairs.append(_once((INITAUDIT, source, "--fix", "--fix-output", str(target)), 3600))
+        target.unlink()
     copy, repair = min(copies).seconds, min(repairs)
     return (
         f"Audit {audit.seconds:.2f} s, copy {copy:.2f} s, --fix {repair.seconds:.2f} s in "

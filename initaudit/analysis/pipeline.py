@@ -37,6 +37,10 @@ class Memory:
 
     def __call__(self, requests: Sequence[Request], progress: Progress | None) -> list[list[Stats]]:
         keys = [(tensor.identity, parts) for tensor, parts in requests]
+        for key, (tensor, parts) in zip(keys, requests, strict=True):
+            base, factor = tensor.multiple_of or (None, 1.0)
+            if base is not None and (known := self._known.get((base.identity, parts))):
+                self._known.setdefault(key, [stats.times(factor) for stats in known])
         new = {
             key: request
             for key, request in zip(keys, requests, strict=True)

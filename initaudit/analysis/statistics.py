@@ -105,6 +105,21 @@ class Stats(NamedTuple):
     def zero(self) -> bool:
         return self.constant and self.high == 0
 
+    def times(self, factor: float) -> Stats:
+        """Those of the values times a positive factor."""
+        shape, matrix = self.shape, self.matrix
+        return Stats(
+            self.size,
+            self.nans,
+            self.infinities,
+            factor * self.mean,
+            factor * self.std,
+            factor * self.low,
+            factor * self.high,
+            shape._replace(robust_std=factor * shape.robust_std, core=factor * shape.core),
+            matrix and matrix._replace(fingerprint=(*matrix.fingerprint, factor)),
+        )
+
 
 def _flat_shape(count: int, value: float) -> Shape:
     return Shape(count, zero_share=float(count > 0 and value == 0))

@@ -23,6 +23,8 @@ class Repaired(Tensor):
         shape = list(base.shape)
         if region := repair.region:
             shape[region.axis] = region.stop - region.start
+        elif repair.action == "rescale":
+            self.multiple_of = base, repair.parameter
         self._region_shape = tuple(shape)
 
     def _drawn(self, start: int, stop: int) -> Array:

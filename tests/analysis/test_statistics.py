@@ -134,3 +134,12 @@ def test_copies_are_counted_and_orthogonal_rows_are_none():
         np.linalg.qr(rng.standard_normal((128, 128)))[0].astype(np.float32)
     ).matrix
     assert orthogonal.rows.copies == orthogonal.columns.copies == 0
+
+
+def test_scaled_statistics_equal_those_of_the_scaled_values():
+    values = np.random.default_rng(0).standard_normal((60, 40)).astype(np.float32) + 0.3
+    derived, measured = stats_of(values).times(8.0), stats_of(values * 8)
+    assert derived[:7] == pytest.approx(measured[:7])
+    assert derived.shape == pytest.approx(measured.shape)
+    assert derived.matrix.rows == pytest.approx(measured.matrix.rows)
+    assert derived.matrix.rank_bound == pytest.approx(measured.matrix.rank_bound)
