@@ -14,7 +14,7 @@ import numpy as np
 
 from initaudit.analysis.layers import Layer, Vector
 from initaudit.analysis.statistics import SHOULDER, Stats
-from initaudit.analysis.texture import SIGMAS, Texture, irregularity, is_garbage
+from initaudit.analysis.texture import ABSURD, SIGMAS, Texture, irregularity, is_garbage
 from initaudit.model.dtypes import BFLOAT16
 from initaudit.model.tensor import Tensor
 
@@ -90,6 +90,8 @@ def _one_round_draw(biases: Sequence[Stats]) -> bool:
     """Whether these could all be N(0, s) for one s that a person would type."""
     count = sum(stats.size for stats in biases)
     pooled = math.hypot(*(stats.rms * math.sqrt(stats.size / count) for stats in biases))
+    if not all(1 / ABSURD < stats.rms < ABSURD for stats in biases):
+        return False
     decade = 10 ** round(math.log10(pooled))
     for std in (decade, 0.02, 0.05, 0.2, 0.5, decade / math.sqrt(3), decade * 10 / math.sqrt(3)):
         errors = [abs(math.log(s.rms / std)) * math.sqrt(2 * s.size) for s in biases]
