@@ -315,13 +315,24 @@ def test_a_distributed_checkpoint_with_safetensors_chunks(tmp_path):
     assert_refused(tmp_path, "chunks that torch.save did not write")
 
 
-@pytest.mark.parametrize("stride", [["x", 1], [0, 1], [{}, 1], [1, 1, 1]], ids=str)
-def test_an_exported_convolution_with_an_impossible_stride(saved_form, tmp_path, stride):
-    members = members_of(saved_form("exported.pt2"))
+@pytest.mark.parametrize(
+    ("op", "setting", "argument"),
+    [
+        ("conv2d", "stride", {"as_ints": ["x", 1]}),
+        ("conv2d", "stride", {"as_ints": [0, 1]}),
+        ("conv2d", "stride", {"as_ints": [1, 1, 1]}),
+        ("layer_norm", "eps", {"as_tensor": {"name": "conv2d"}}),
+    ],
+    ids=str,
+)
+def test_an_exported_op_with_an_impossible_setting(tmp_path, op, setting, argument):
+    net = nn.Sequential(nn.Conv2d(1, 2, 3), nn.LayerNorm(2))
+    torch.export.save(torch.export.export(net, (torch.ones(1, 1, 4, 4),)), tmp_path / "a.pt2")
+    members = members_of(tmp_path / "a.pt2")
     (name,) = (name for name in members if name.endswith("models/model.json"))
     program = json.loads(members[name])
     nodes = program["graph_module"]["graph"]["nodes"]
-    conv = next(node for node in nodes if "conv2d" in node["target"])
-    conv["inputs"][2:] = [{"name": "stride", "arg": {"as_ints": stride}, "kind": 2}]
+    node = next(node for node in nodes if op in node["target"])
+    node["inputs"][2:] = [{"name": setting, "arg": argument, "kind": 2}]
     path = write_zip(tmp_path / "model.pt2", members | {name: json.dumps(program)})
     assert_refused(path, "does not follow the format")

@@ -27,6 +27,8 @@ from initaudit.model.network import Model, Module
 
 #: Values of a constant that its mean and std are taken from.
 CONSTANT_SAMPLE = 1 << 16
+#: Attributes of our nodes that are copied from an op's arguments.
+NUMBERS = ("eps", "p", "scale", "padding_idx", "shuffle", "axis")
 
 
 def _is_float(dtype: str) -> bool:
@@ -106,9 +108,14 @@ class _Translator(Interpreter):
         return result
 
 
-def _check_convolution(node: Node) -> None:
+def _check_settings(node: Node) -> None:
     """A live call with impossible settings fails in torch. In a file, nothing has tried them."""
     attrs = node.attrs
+    numbers = (*(attrs.get(name, 0) for name in NUMBERS), *attrs.get("params", ()))
+    if not all(isinstance(number, int | float) for number in numbers):
+        raise ValueError("not a number")
+    if node.op is not Op.CONV:
+        return
     counts = (attrs["groups"], *attrs["stride"], *attrs["dilation"])
     if not all(type(n) is int and 0 <= n < 1 << 63 for n in (*counts, *attrs["padding"])):
         raise ValueError("not a count")
@@ -131,6 +138,5 @@ def read(path: Path) -> Model:
                 model.unread[key] = unread.reason
         model.graph = _Translator(program, model).build()
         for node in model.graph.nodes:
-            if node.op is Op.CONV:
-                _check_convolution(node)
+            _check_settings(node)
     return model
