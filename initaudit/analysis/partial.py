@@ -104,6 +104,7 @@ class _Accumulator:
             wide = scale is not None or tensor.dtype.itemsize == 8
             signs = signs.astype(np.float64) if wide else signs
             self.signs = signs if scale is not None else tensor.to_device(signs)
+            self.ones = self.signs[:, 0] * 1  # a contiguous copy, which BLAS reads faster
 
     def add(self, block: Array) -> None:
         if self.count < SAMPLE:
@@ -125,8 +126,8 @@ class _Accumulator:
         projected[:, 0] = 1
         self.product = self.product + projected.T @ block
         squares = block * block
-        self.row_squares.append(squares @ self.signs[:, 0])
-        self.column_squares = self.column_squares + projected[:, 0] @ squares
+        self.row_squares.append(squares @ self.ones)
+        self.column_squares = self.column_squares + (projected[:, 0] * 1) @ squares
 
     def _tame(self, block: Array, scale: float) -> Array:
         """The careful path: float64, scaled, centred sums, and zeros for what is not finite."""

@@ -16,7 +16,7 @@ Progress = Callable[[int, int], None]
 
 #: Chunks per job, so that several cores share one large tensor.
 JOB_CHUNKS = 16
-#: Smaller jobs are mostly Python, where a second thread only contends for the interpreter.
+#: Smaller tensors are mostly work for the interpreter, so one thread takes them all.
 THREADED_SIZE = 1 << 15
 
 
@@ -32,19 +32,29 @@ Scanner = Callable[[Sequence[Request], Progress | None], list[list[Stats]]]
 
 
 class _Band:
-    """Parts that share their rows. The last job to finish condenses them and frees the sums."""
+    """Parts that share their rows. Their sums are merged in order, and condensed at the end."""
 
     def __init__(self, tensor: Tensor, parts: list[Part]) -> None:
         self.tensor, self.parts = tensor, parts
         rows = parts[0].rows
         step = max(JOB_CHUNKS * tensor.chunk_size // parts[0].width, 1)
         self.jobs = [rows[start : start + step] for start in range(0, len(rows), step)]
-        self.partials: dict[int, list[Partial]] = {}
         self.stats = [Stats(0, 0, 0, 0.0, 0.0, 0.0, 0.0)] * len(parts)
+        self._early: dict[int, list[Partial]] = {}
+        self._merged: list[Partial] = []
+        self._next_row = rows.start
+
+    def add(self, rows: range, partials: list[Partial]) -> bool:
+        """Whether all rows are now in."""
+        self._early[rows.start] = partials
+        while later := self._early.pop(self._next_row, None):
+            pairs = zip(self._merged, later, strict=False)
+            self._merged = [merge(pair) for pair in pairs] or later
+            self._next_row += len(self.jobs[0])
+        return self._next_row >= self.jobs[-1].stop
 
     def finish(self) -> None:
-        pieces = zip(*(self.partials.pop(rows.start) for rows in self.jobs), strict=True)
-        self.stats = [condense(merge(partials)) for partials in pieces]
+        self.stats, self._merged = [condense(partial) for partial in self._merged], []
 
 
 def _repeated(stats: Stats, times: int, part: Part) -> Stats:
@@ -71,19 +81,21 @@ def scan(requests: Sequence[Request], progress: Progress | None = None) -> list[
         band, rows = job
         partials = take(band.tensor, band.parts, rows)
         with lock:
-            band.partials[rows.start] = partials
-            last = len(band.partials) == len(band.jobs)
+            last = band.add(rows, partials)
             done += len(rows) * band.parts[0].width
             if progress is not None:
                 progress(done, total)
         if last:
             band.finish()
 
-    for job in jobs:
-        if job[0].tensor.size < THREADED_SIZE:
+    def work_through(batch: list[tuple[_Band, range]]) -> None:
+        for job in batch:
             work(job)
-    large = [job for job in jobs if job[0].tensor.size >= THREADED_SIZE]
-    run_all(work, sorted(large, key=lambda job: -job[0].tensor.size))
+
+    small = [job for job in jobs if job[0].tensor.size < THREADED_SIZE]
+    large = [[job] for job in jobs if job[0].tensor.size >= THREADED_SIZE]
+    large.sort(key=lambda batch: -batch[0][0].tensor.size)
+    run_all(work_through, [small, *large] if small else large)
 
     results = []
     for (tensor, parts), own in zip(requests, bands, strict=True):

@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
+import numpy as np
+
 T = TypeVar("T")
 
 #: Beyond this, threads only queue for the interpreter lock and for memory.
@@ -39,6 +41,9 @@ def run_all(work: Callable[[T], None], jobs: Sequence[T]) -> None:
         except BaseException as error:
             errors.append(error)
 
+    # Once glibc has freed a block this large, it keeps smaller ones for reuse. Until then it hands
+    # each chunk's buffers back to the kernel, which has to clear them again for the next.
+    np.empty(16 << 20, np.uint8)
     threads = [threading.Thread(target=drain, daemon=True) for _ in range(others)]
     with _single_blas_thread() if threads else nullcontext():
         for thread in threads:
