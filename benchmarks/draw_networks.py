@@ -40,7 +40,8 @@ def main(seed: int, count: int) -> None:
         family = rng.choices(list(DEPTHS), (7, 1, 1))[0]
         activation = rng.choice(list(networks.ACTIVATIONS))
         block = rng.choice([*networks.BLOCKS[family], *["plain"] * 3 * (family != "transformer")])
-        name = f"{family}-{activation}-{block}-d{rng.choice(DEPTHS[family])}-w{rng.choice(WIDTHS[family])}"
+        depth, width = rng.choice(DEPTHS[family]), rng.choice(WIDTHS[family])
+        name = f"{family}-{activation}-{block}-d{depth}-w{width}"
         best = (
             "lecun"
             if activation in ("tanh", "sigmoid", "selu") or family == "transformer"
