@@ -165,7 +165,9 @@ def _anew(
             name for f in findings if f.severity for name in f.tensors if name in facts.tensors
         }
         for layer in facts.layers:
-            if layer.fresh or (layer.name in faulty and layer.state != "trained"):
+            # Training moves a large table so little that it may still look fresh.
+            unsure = layer.kind == "embedding" and facts.state != "fresh"
+            if (layer.fresh and not unsure) or (layer.name in faulty and layer.state != "trained"):
                 chosen |= dict.fromkeys([layer.name, *filter(facts.is_fresh, layer.biases)])
     layers = [layer for layer in facts.layers if layer.name in chosen]
     if scheme == "auto" and any(map(rests_on_guess, layers)):

@@ -12,7 +12,7 @@ import initaudit
 from initaudit.fix.plan import make_plan
 from initaudit.fix.schemes import SCHEMES
 from initaudit.probe.live import read_module
-from tests.corpus import networks
+from tests.corpus import networks, train
 
 
 def after(scheme, spec, batch=8):
@@ -134,3 +134,14 @@ def test_the_exported_function_makes_the_same_repair(scheme):
     assert initaudit.audit(net, example).ok
     for a, b in zip(*map(networks.weighted_layers, (net, twin)), strict=True):
         assert gain(a) == pytest.approx(gain(b), rel=0.25)
+
+
+def test_a_scheme_spares_a_table_that_training_hardly_moved():
+    torch.manual_seed(0)
+    net = networks.build("transformer-gelu-pre-d1-w64:default")
+    train.train(net, "transformer", "adam", 1e-2, 60)
+    net.stem.token = nn.Embedding(500, 64)
+    table = net.stem.token.weight.clone()
+    assert initaudit.audit(net).layers[0].state == "fresh"
+    initaudit.reinitialize(net, scheme="he_normal")
+    assert torch.equal(net.stem.token.weight, table)
