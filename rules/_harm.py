@@ -181,18 +181,16 @@ def _diagnose(audit: Audit, kind: str, healed: dict[str, Moments]) -> Iterator[H
 
 def hides_long_skips(facts: Facts) -> bool:
     """Whether a rebuilt graph upsamples and falls apart, as a U-shape that was not understood."""
-    inputs = sum(node.op is Op.INPUT for node in facts.topology.nodes)
-    upsamples = any(layer.kind == "transposed_conv" for layer in facts.layers)
-    return facts.structure != "graph" and upsamples and inputs > 1
+    if facts.structure == "graph" or not any(x.kind == "transposed_conv" for x in facts.layers):
+        return False
+    return sum(node.op is Op.INPUT for node in facts.topology.nodes) > 1
 
 
 def _harms(audit: Audit) -> list[Harm]:
     facts = audit.facts
     if facts.state == "trained" or not facts.last_hidden:
         return []
-    healed = {
-        n: moments_after(facts, reset(facts, n)) for n in audit.explained if n in facts.tensors
-    }
+    healed = _cure(facts, (reset(facts, n) for n in audit.explained if n in facts.tensors))
     kinds = ["explodes", "chaotic", *["vanishes"] * (not hides_long_skips(facts))]
     return [harm for kind in kinds for harm in _diagnose(audit, kind, healed)]
 

@@ -18,6 +18,8 @@ SMALLEST = 256
 HARMLESS = 0.2
 #: Schemes may give one std to two or three different fans, but not to more.
 MANY_FANS = 4
+#: In logarithm. Stds in neighbouring bins count as one.
+BIN_WIDTH = 0.03
 
 
 def _could_have_slipped(layer: Layer) -> bool:
@@ -32,7 +34,7 @@ def _could_have_slipped(layer: Layer) -> bool:
 
 
 def _bin(layer: Layer) -> int:
-    return round(math.log(layer.stats.std or 1e-300) / 0.03)
+    return round(math.log(layer.stats.std or 1e-300) / BIN_WIDTH)
 
 
 def _fixed_stds(audit: Audit) -> set[int]:

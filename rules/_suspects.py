@@ -88,16 +88,12 @@ def off_by(facts: Facts, repairs: Iterable[Repair], factor: float) -> list[Repai
 
 def small_heads(audit: Audit, culprits: list[str]) -> Iterator[Repair]:
     """Heads that were drawn like the culprits. They cause no harm, but nobody chose their size."""
-    schemes = {audit.facts.layer_named[name].scheme for name in culprits} - {None}
-    for layer in audit.layers():
-        small = layer.stats.std * OFF < expected_std(layer) and layer.name not in culprits
-        if (
-            layer.role == "head"
-            and small
-            and layer.scheme in schemes
-            and len(audit.facts.ties(layer.name)) == 1
-        ):
-            yield rescale_to_health(audit.facts, layer)
+    facts, blamed = audit.facts, set(culprits)
+    schemes = {facts.layer_named[name].scheme for name in blamed} - {None}
+    for head in (x for x in audit.layers() if x.role == "head" and x.name not in blamed):
+        small = head.stats.std * OFF < expected_std(head)
+        if small and head.scheme in schemes and len(facts.ties(head.name)) == 1:
+            yield rescale_to_health(facts, head)
 
 
 def drowning_biases(

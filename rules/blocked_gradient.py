@@ -64,14 +64,14 @@ def check(audit: Audit) -> Outcomes:
     if not zeros:
         return
     asleep, sees = never_trained(facts), sees_input(facts)
-    main = [
-        name
+    main = {
+        name: node
         for name, node in zeros.items()
         if ahead[node].hidden
         and not ahead[node].bypassed
         and not facts.topology.static[node]
         and not sees[facts.topology.joined(node)]
-    ]
+    }
     stuck = [
         n
         for n in zeros
@@ -79,7 +79,7 @@ def check(audit: Audit) -> Outcomes:
     ]
     if stuck:
         # Of zeros in series, the last may stay if it ends a branch.
-        inner = [name for name in stuck if ahead[zeros[name]].ends is None] or stuck
+        inner = {name for name in stuck if ahead[zeros[name]].ends is None} or set(stuck)
         # Where nothing was drawn at all, a zero head is no choice either.
         drawn = any(layer.state != "constant" for layer in facts.layers)
         culprits = [n for n in zeros if n in inner or n in main or (n in layers and not drawn)]

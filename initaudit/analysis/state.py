@@ -28,6 +28,8 @@ TELLING_SIZE = 256
 TELLING_LENGTH = 32
 #: From this size on, a well trained matrix does not pass them.
 CONVINCING_SIZE = 2048
+#: The kurtosis is 1.8 for a uniform draw, and near 1 after a few equal steps up or down.
+FLATTEST_DRAW = 1.6
 #: Orthogonal rows, rounded to bfloat16, still have a spread below this over their number.
 EXACTLY_EQUAL = 1e-4
 
@@ -141,7 +143,7 @@ def read_signs(
     gains = [n for n, sign in signs.items() if sign is Sign.MOVED and vectors[n].role == "gain"]
     offsets = [stats[n]._replace(mean=stats[n].mean - round(stats[n].mean)) for n in gains]
     lone = gains and not any(vectors[name].partner for name in gains)
-    if lone and all(s.shape.kurtosis > 1.6 for s in offsets) and _one_round_draw(offsets):
+    if lone and all(s.shape.kurtosis > FLATTEST_DRAW for s in offsets) and _one_round_draw(offsets):
         signs |= dict.fromkeys(gains, Sign.DRAWN)
     doubtful = {
         name: layer
