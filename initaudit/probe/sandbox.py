@@ -60,7 +60,15 @@ def fixed_seed() -> Iterator[None]:
         yield
 
 
+def _members(container: Any) -> list[int]:
+    values = container.values() if isinstance(container, dict) else ()
+    return [*map(id, container), *map(id, values)]
+
+
 def _refill(container: Any, saved: Any) -> None:
+    """An unchanged container is left alone, as it may be one that refuses to be filled."""
+    if _members(container) == _members(saved):
+        return
     container.clear()
     (container.extend if isinstance(container, (list, deque)) else container.update)(saved)
 

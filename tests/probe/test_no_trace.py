@@ -105,3 +105,12 @@ def test_wrappers_are_looked_through(wrap):
     module, x = mlp(), (torch.randn(8, 16),)
     plain, wrapped = read_module(module, x, True), read_module(wrap(module), x, True)
     assert wrapped.measurements.nodes == plain.measurements.nodes
+
+
+def test_a_diffusers_config_survives():
+    from diffusers import AutoencoderKL
+
+    module = AutoencoderKL(latent_channels=16)
+    before = dict(module.config)
+    read_module(module, (torch.randn(2, 3, 16, 16),), probe=True)
+    assert dict(module.config) == before
