@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from initaudit.auditor import Auditor, FixRequest
 from initaudit.errors import UsageError
-from initaudit.lint import settings_values as values
 from initaudit.lint.result import LayerSummary
-from initaudit.lint.settings_files import Projects
-from initaudit.lint.settings_tables import parse_arguments
 from initaudit.probe.distributed import collectively
 from initaudit.report import MODULES, json_report, wording
 from initaudit.report.outcome import Change, Outcome, Run
+from initaudit.settings import values
+from initaudit.settings.files import Projects
+from initaudit.settings.tables import parse_arguments
 from initaudit.subject import Subject
 
 if TYPE_CHECKING:

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from initaudit import formats
 from initaudit.analysis.pipeline import Memory
-from initaudit.analysis.scan import Progress, Scanner
 from initaudit.errors import UsageError
 from initaudit.lint import engine
-from initaudit.lint import settings_values as values
-from initaudit.lint.baseline import Baseline, unknown
 from initaudit.lint.settings import Settings
-from initaudit.lint.settings_files import Projects
-from initaudit.lint.settings_tables import Options
 from initaudit.report.outcome import Fix, Outcome
+from initaudit.settings import values
+from initaudit.settings.baseline import Baseline, unknown
+from initaudit.settings.files import Projects
+from initaudit.settings.tables import Options
+from initaudit.statistics.scan import Progress, Scanner
 from initaudit.subject import Loaded, Subject
 
 if TYPE_CHECKING:

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from initaudit import formats
-from initaudit.analysis.scan import Scanner, scan
 from initaudit.errors import UsageError
 from initaudit.model.network import Model
 from initaudit.model.tensor import Tensor
 from initaudit.probe.extras import require
+from initaudit.statistics.scan import Scanner, scan
 
 if TYPE_CHECKING:
     from initaudit.probe.distributed.ranks import Ranks

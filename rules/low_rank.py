@@ -39,9 +39,9 @@ import math
 
 from initaudit.analysis import ranks
 from initaudit.analysis.layers import Layer
-from initaudit.analysis.texture import Texture
 from initaudit.lint.remedies import reset
 from initaudit.lint.rule import NOTE, WARNING, Audit, Outcomes, count, span
+from initaudit.statistics.distribution import Distribution
 
 ORDER = 19
 THRESHOLDS = {"share": ranks.LOW_SHARE}
@@ -73,7 +73,9 @@ def check(audit: Audit) -> Outcomes:
         ranks.compute_spectra(fresh, ranks.FRESH_BUDGET, share)
     low, judged = _low(fresh, share), set(audit.layers())
     causes = {
-        x: rank for x, rank in low.items() if x in judged and x.texture is not Texture.REPEATED
+        x: rank
+        for x, rank in low.items()
+        if x in judged and x.distribution is not Distribution.REPEATED
     }
     if causes:
         consequence = (

@@ -33,15 +33,15 @@ Glorot and Bengio 2010, whose variances assume it. The thresholds come from the 
 
 from __future__ import annotations
 
-from initaudit.analysis.texture import Texture
 from initaudit.lint.rule import ERROR, WARNING, Audit, Outcomes, count, span
+from initaudit.statistics.distribution import Distribution
 
 ORDER = 17
 THRESHOLDS = {"error_layers": 5}
 
 
 def check(audit: Audit) -> Outcomes:
-    layers = [x for x in audit.layers() if x.texture is Texture.SHIFTED]
+    layers = [x for x in audit.layers() if x.distribution is Distribution.SHIFTED]
     if not layers:
         return
     facts = audit.facts

@@ -50,7 +50,7 @@ def _fault(audit: Audit, name: str) -> str:
         return ""
     if abs(stats.mean) < stats.std / 2 and stats.size >= 8:
         return "is drawn around 0 instead of 1, so channels are suppressed and flipped at random"
-    if stats.shape.zero_share >= audit.threshold("zero_share"):
+    if stats.sample.zero_share >= audit.threshold("zero_share"):
         return "is 0 instead of 1 in many channels, so those are silent"
     return ""
 

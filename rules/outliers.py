@@ -34,9 +34,9 @@ The documentation of `torch.nn.init.trunc_normal_`, whose bounds are absolute.
 from __future__ import annotations
 
 from initaudit.analysis.layers import Layer
-from initaudit.analysis.texture import Texture
 from initaudit.lint.repairs import Repair
 from initaudit.lint.rule import NOTE, WARNING, Audit, Outcomes, count, span
+from initaudit.statistics.distribution import Distribution
 
 ORDER = 18
 #: Sampling in float32 hits a truncation bound about once in ten million values, which is harmless.
@@ -44,7 +44,7 @@ THRESHOLDS = {"power_share": 0.1, "values": 4}
 
 
 def _bulk(layer: Layer) -> float:
-    return min(layer.stats.shape.robust_std or layer.stats.std, layer.stats.std)
+    return min(layer.stats.sample.robust_std or layer.stats.std, layer.stats.std)
 
 
 def _matter(audit: Audit, layer: Layer) -> bool:
@@ -57,7 +57,7 @@ def _matter(audit: Audit, layer: Layer) -> bool:
 
 
 def check(audit: Audit) -> Outcomes:
-    found = [x for x in audit.layers() if x.texture is Texture.OUTLIERS]
+    found = [x for x in audit.layers() if x.distribution is Distribution.OUTLIERS]
     for severity, effect in (
         (WARNING, "They dominate the units that they feed."),
         (NOTE, "They are too few to do harm."),

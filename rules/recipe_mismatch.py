@@ -41,11 +41,11 @@ from collections.abc import Iterator
 
 from initaudit.analysis.facts import Facts
 from initaudit.analysis.schemes import UNIFORM_KURTOSIS, declared_stds, near
-from initaudit.analysis.texture import SIGMAS, Texture
 from initaudit.lint.repairs import Region, Repair
 from initaudit.lint.rule import WARNING, Audit, Outcomes, count, span
 from initaudit.lint.settings import Recipe
 from initaudit.model.hints import matches
+from initaudit.statistics.distribution import SIGMAS, Distribution
 
 ORDER = 26
 #: Cutting a normal at two stds, as some initializers do, leaves this share of the std.
@@ -69,7 +69,7 @@ def _draw_fault(facts: Facts, name: str, recipe: Recipe) -> tuple[str, Repair] |
         gain = layer.declared_gain or layer.activation.gain
         return (
             None
-            if layer.texture is Texture.ORTHOGONAL
+            if layer.distribution is Distribution.ORTHOGONAL
             else ("not orthogonal", Repair(name, "orthogonal", gain))
         )
     stds = [recipe.std] if recipe.std is not None else declared_stds(scheme, layer) if layer else []
@@ -95,7 +95,7 @@ def _draw_fault(facts: Facts, name: str, recipe: Recipe) -> tuple[str, Repair] |
         recipe.scheme
         and scheme != "lecun"
         and stats.size >= 1024
-        and uniform != (stats.shape.kurtosis < UNIFORM_KURTOSIS)
+        and uniform != (stats.sample.kurtosis < UNIFORM_KURTOSIS)
     ):
         return f"a {'normal' if uniform else 'uniform'} draw instead of {scheme}", repair
     return None

@@ -34,9 +34,9 @@ from __future__ import annotations
 
 from initaudit.analysis.facts import Facts
 from initaudit.analysis.layers import Layer
-from initaudit.analysis.texture import Texture
 from initaudit.lint.rule import ERROR, WARNING, Audit, Outcomes, count, span
 from initaudit.model.graph import Op
+from initaudit.statistics.distribution import Distribution
 
 ORDER = 15
 THRESHOLDS = {"error_distinct_share": 0.02}
@@ -61,7 +61,7 @@ def check(audit: Audit) -> Outcomes:
     distinct = {
         layer: min(1 - x.copies / x.total for m in layer.matrices for x in (m.rows, m.columns))
         for layer in audit.layers()
-        if layer.texture is Texture.REPEATED and not _precedes_shuffle(audit.facts, layer)
+        if layer.distribution is Distribution.REPEATED and not _precedes_shuffle(audit.facts, layer)
     }
     if distinct:
         limit = audit.threshold("error_distinct_share")

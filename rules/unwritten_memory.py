@@ -33,8 +33,8 @@ The documentation of `torch.empty` and `torch.nn.utils.skip_init`.
 
 from __future__ import annotations
 
-from initaudit.analysis.texture import ABSURD, Texture, is_garbage
 from initaudit.lint.rule import ERROR, Audit, Outcomes, count
+from initaudit.statistics.distribution import ABSURD, Distribution, is_garbage
 
 ORDER = 10
 
@@ -44,7 +44,7 @@ def check(audit: Audit) -> Outcomes:
     patchy = {
         layer.name
         for layer in facts.layers
-        if layer.state == "corrupt" and layer.texture is Texture.PATCHY
+        if layer.state == "corrupt" and layer.distribution is Distribution.PATCHY
     }
     names = [
         name

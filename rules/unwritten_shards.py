@@ -33,8 +33,8 @@ The documentation of `torch.nn.Module.to_empty`.
 
 from __future__ import annotations
 
-from initaudit.analysis.texture import Texture
 from initaudit.lint.rule import ERROR, Audit, Outcomes, count
+from initaudit.statistics.distribution import Distribution
 
 from ._shards import sharded
 
@@ -46,7 +46,7 @@ def check(audit: Audit) -> Outcomes:
         layer
         for layer, smallest, _, empty in sharded(audit)
         # One empty row is padding, and a zero piece of a fused matrix may be deliberate.
-        if layer.texture in (Texture.GARBAGE, Texture.PATCHY)
+        if layer.distribution in (Distribution.GARBAGE, Distribution.PATCHY)
         or (
             empty >= max(smallest, 2)
             and not (layer.part("query") == 0 and layer.part_stats[0].zero)

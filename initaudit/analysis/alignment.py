@@ -11,8 +11,8 @@ import numpy as np
 
 from initaudit.analysis.facts import Facts
 from initaudit.analysis.layers import Layer
-from initaudit.analysis.texture import SIGMAS, Texture
 from initaudit.model.dtypes import Array
+from initaudit.statistics.distribution import SIGMAS, Distribution
 
 #: Only the last few pairs of small layers are read again; they change first and most.
 PAIRS = 8
@@ -23,7 +23,7 @@ LINES = 256
 
 def _is_plain(layer: Layer) -> bool:
     simple = layer.kind in ("linear", "conv") and layer.groups == len(layer.parts) == 1
-    return simple and layer.texture is Texture.RANDOM and layer.tensor.size <= LARGEST
+    return simple and layer.distribution is Distribution.RANDOM and layer.tensor.size <= LARGEST
 
 
 def _by_unit(layer: Layer, outputs: bool) -> Array:

@@ -10,13 +10,13 @@ from initaudit.analysis.placement import Placement
 from initaudit.analysis.propagation import Flow
 from initaudit.analysis.propagation.moments import Moments
 from initaudit.analysis.state import Sign
-from initaudit.analysis.statistics import Stats
 from initaudit.analysis.topology import Topology
 from initaudit.model.graph import Op
 from initaudit.model.hints import Hints
 from initaudit.model.measurements import Measured
 from initaudit.model.network import Model
 from initaudit.model.tensor import Tensor
+from initaudit.statistics.summary import Stats
 
 
 def _values(layer: Layer) -> object:
@@ -66,7 +66,7 @@ class Facts:
             return True
         trainable = self.tensors[name].trainable
         if trainable is None:
-            return name.endswith(("weight", "bias")) and self.stats[name].shape.distinct > 2
+            return name.endswith(("weight", "bias")) and self.stats[name].sample.distinct > 2
         return trainable
 
     def is_fresh(self, name: str) -> bool:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from initaudit.analysis import names
 from initaudit.analysis.facts import Facts
 from initaudit.analysis.layers import Layer
 from initaudit.model.graph import Op
+from initaudit.rebuild import names
 
 
 def _is_named(layer: Layer, words: names.Words) -> bool:
@@ -46,7 +46,7 @@ def is_deliberate(facts: Facts, name: str) -> bool:
     if layer is None:
         return False
     if layer.kind == "recurrent":
-        return stats.shape.distinct == 2 and stats.low == 0
+        return stats.sample.distinct == 2 and stats.low == 0
     if layer.role == "head":
         return stats.constant and stats.mean < 0
     if facts.structure != "graph" and _is_named(layer, names.GATE):

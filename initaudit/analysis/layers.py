@@ -6,11 +6,11 @@ import math
 from typing import NamedTuple
 
 from initaudit.analysis.activations import LINEAR, Activation
-from initaudit.analysis.partial import Part
-from initaudit.analysis.spectrum import Spectrum
-from initaudit.analysis.statistics import Matrix, Stats
 from initaudit.analysis.topology import Ahead
 from initaudit.model.tensor import Tensor
+from initaudit.statistics.spectrum import Spectrum
+from initaudit.statistics.summary import Matrix, Stats
+from initaudit.statistics.sums import Part
 
 
 class Layer:
@@ -39,8 +39,8 @@ class Layer:
     stats: Stats
     #: "fresh", "trained", "constant", "structured" or "corrupt".
     state = "fresh"
-    #: What the values look like: a member of ``analysis.texture.Texture``.
-    texture = "random"
+    #: What the values look like: a member of ``analysis.distribution.Distribution``.
+    distribution = "random"
     scheme: str | None = None
 
     def __init__(self, name: str, tensor: Tensor, kind: str, fan_in: int, fan_out: int) -> None:

@@ -10,21 +10,21 @@ from initaudit.analysis.alignment import aligned
 from initaudit.analysis.facts import Facts
 from initaudit.analysis.layers import Layer
 from initaudit.analysis.lowering import lower
-from initaudit.analysis.partial import whole
 from initaudit.analysis.reparametrized import fold
-from initaudit.analysis.scan import Progress, Request, Scanner, scan
 from initaudit.analysis.schemes import closest_scheme
-from initaudit.analysis.spectrum import Spectrum
 from initaudit.analysis.state import Sign, assign_states, read_signs, saw_training, uniform_edge
-from initaudit.analysis.statistics import Stats, combine
-from initaudit.analysis.texture import Texture, texture
 from initaudit.model.graph import Graph
 from initaudit.model.hints import Hints
 from initaudit.model.network import Model
 from initaudit.model.tensor import Tensor
+from initaudit.statistics.distribution import Distribution, distribution
+from initaudit.statistics.scan import Progress, Request, Scanner, scan
+from initaudit.statistics.spectrum import Spectrum
+from initaudit.statistics.summary import Stats, combine
+from initaudit.statistics.sums import whole
 
-_PLAIN = (Texture.RANDOM, Texture.ORTHOGONAL)
-_ODDEST_FIRST = (*(texture for texture in Texture if texture not in _PLAIN), *_PLAIN)
+_PLAIN = (Distribution.RANDOM, Distribution.ORTHOGONAL)
+_ODDEST_FIRST = (*(texture for texture in Distribution if texture not in _PLAIN), *_PLAIN)
 
 
 class Memory:
@@ -55,7 +55,7 @@ class Memory:
 def _graph(model: Model, tensors: Mapping[str, Tensor], hints: Hints, residual: bool) -> Graph:
     if model.graph is not None:
         return model.graph
-    from initaudit.analysis.rebuild import rebuild
+    from initaudit.rebuild import rebuild
 
     return rebuild(model, {name: tensor.shape for name, tensor in tensors.items()}, hints, residual)
 
@@ -77,9 +77,9 @@ def _take_statistics(facts: Facts, memory: Memory, progress: Progress | None) ->
 
 def _set_texture(layer: Layer) -> None:
     """That of its oddest part. A part of zeros, such as a zero query, says nothing of the rest."""
-    found = {texture(stats, layer.spectra.get(i)) for i, stats in enumerate(layer.part_stats)}
-    found = found - {Texture.CONSTANT} or found
-    layer.texture = min(found, key=_ODDEST_FIRST.index)
+    found = {distribution(stats, layer.spectra.get(i)) for i, stats in enumerate(layer.part_stats)}
+    found = found - {Distribution.CONSTANT} or found
+    layer.distribution = min(found, key=_ODDEST_FIRST.index)
 
 
 def _judge_state(facts: Facts) -> None:

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from initaudit.analysis.activations import named
 from initaudit.analysis.layers import Attention, Layer, Vector
-from initaudit.analysis.partial import Part, whole
 from initaudit.analysis.topology import REACH, Topology
 from initaudit.model.graph import Node, Op
 from initaudit.model.hints import Hints, lookup
 from initaudit.model.tensor import Tensor
+from initaudit.statistics.sums import Part, whole
 
 #: Per-row and per-column sums are held in memory, so larger matrices get moments only.
 LONGEST_LINE = 1 << 22

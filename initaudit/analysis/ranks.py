@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from initaudit.analysis.layers import Layer
-from initaudit.analysis.spectrum import cost, spectrum
-from initaudit.analysis.threads import run_all
+from initaudit.statistics.spectrum import cost, spectrum
+from initaudit.statistics.threads import run_all
 
 #: An effective rank below this share of the smaller dimension is low.
 LOW_SHARE = 1 / 3

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from initaudit.analysis.layers import Layer
-from initaudit.analysis.texture import Texture
+from initaudit.statistics.distribution import Distribution
 
 #: Schemes that a recipe can name.
 DECLARABLE = (
@@ -80,7 +80,7 @@ def suitable_stds(layer: Layer) -> list[float]:
     if layer.declared_gain is not None:
         return [expected]
     modes = [1 / math.sqrt(layer.fan_in), 1 / math.sqrt(layer.fan_out)]
-    if layer.texture is Texture.ORTHOGONAL:
+    if layer.distribution is Distribution.ORTHOGONAL:
         modes.append(1 / math.sqrt(max(layer.tensor.shape[0], stored_fans(layer)[0])))
     if rectifies(layer):
         return [gain * mode for gain in (layer.activation.gain, RELU_GAIN) for mode in modes] + [
@@ -97,12 +97,12 @@ def suitable_stds(layer: Layer) -> list[float]:
 def closest_scheme(layer: Layer) -> str | None:
     """The known scheme that explains a fresh layer's std, if one does."""
     stats = layer.stats
-    if layer.texture is Texture.ORTHOGONAL:
+    if layer.distribution is Distribution.ORTHOGONAL:
         return "orthogonal"
     if not stats.std or abs(stats.mean) > stats.std:
         return None
     sharp = stats.size < 256 and stats.peak < 1.85 * stats.std
-    form = "uniform" if sharp or stats.shape.kurtosis < UNIFORM_KURTOSIS else "normal"
+    form = "uniform" if sharp or stats.sample.kurtosis < UNIFORM_KURTOSIS else "normal"
     candidates = []
     for fan_in, fan_out in ((layer.fan_in, layer.fan_out), stored_fans(layer)):
         names = (

@@ -13,10 +13,10 @@ from enum import Enum, auto
 import numpy as np
 
 from initaudit.analysis.layers import Layer, Vector
-from initaudit.analysis.statistics import SHOULDER, Stats
-from initaudit.analysis.texture import ABSURD, SIGMAS, Texture, irregularity, is_garbage
 from initaudit.model.dtypes import BFLOAT16
 from initaudit.model.tensor import Tensor
+from initaudit.statistics.distribution import ABSURD, SIGMAS, Distribution, irregularity, is_garbage
+from initaudit.statistics.summary import SHOULDER, Stats
 
 #: An optimizer step count from which on the weights are no longer an initialization.
 TRAINED_STEPS = 10
@@ -33,7 +33,7 @@ FLATTEST_DRAW = 1.6
 #: Orthogonal rows, rounded to bfloat16, still have a spread below this over their number.
 EXACTLY_EQUAL = 1e-4
 
-_LEARNED = (Texture.IRREGULAR, Texture.OUTLIERS, Texture.PATCHY)
+_LEARNED = (Distribution.IRREGULAR, Distribution.OUTLIERS, Distribution.PATCHY)
 
 
 class Sign(Enum):
@@ -50,7 +50,7 @@ class Sign(Enum):
 
 def uniform_edge(stats: Stats) -> bool | None:
     """For a nearly uniform matrix, whether its edge is still sharp. Training blurs it at once."""
-    shape = stats.shape
+    shape = stats.sample
     if stats.size < TELLING_SIZE or shape.zero_share > 0.5 or shape.kurtosis > 2.2 or not stats.std:
         return None
     if shape.distinct < 128:  # so coarse a type has no edge to see
@@ -110,7 +110,7 @@ def _bias_sign(stats: Stats, layer: Layer) -> Sign:
     if _learned(layer):
         return Sign.MOVED
     # Training cannot move a bias further than its weights' size and leave them looking random.
-    large = stats.rms > 1.5 * layer.stats.rms or layer.texture is not Texture.RANDOM
+    large = stats.rms > 1.5 * layer.stats.rms or layer.distribution is not Distribution.RANDOM
     return Sign.DRAWN if large or uniform_edge(layer.part_stats[0]) else Sign.MOVED
 
 
@@ -128,7 +128,7 @@ def read_signs(
             or (own.size == 1 and own.high not in (0, 1))
         ):
             continue
-        if own.shape.distinct <= min(4, max(own.size // 4, 1)):
+        if own.sample.distinct <= min(4, max(own.size // 4, 1)):
             signs[name] = Sign.EXACT
         else:
             signs[name] = _bias_sign(own, vector.layer) if vector.layer else Sign.MOVED
@@ -143,12 +143,18 @@ def read_signs(
     gains = [n for n, sign in signs.items() if sign is Sign.MOVED and vectors[n].role == "gain"]
     offsets = [stats[n]._replace(mean=stats[n].mean - round(stats[n].mean)) for n in gains]
     lone = gains and not any(vectors[name].partner for name in gains)
-    if lone and all(s.shape.kurtosis > FLATTEST_DRAW for s in offsets) and _one_round_draw(offsets):
+    if (
+        lone
+        and all(s.sample.kurtosis > FLATTEST_DRAW for s in offsets)
+        and _one_round_draw(offsets)
+    ):
         signs |= dict.fromkeys(gains, Sign.DRAWN)
     doubtful = {
         name: layer
         for name, sign in signs.items()
-        if sign is Sign.MOVED and (layer := vectors[name].layer) and layer.texture is Texture.RANDOM
+        if sign is Sign.MOVED
+        and (layer := vectors[name].layer)
+        and layer.distribution is Distribution.RANDOM
     }
     if (
         doubtful
@@ -164,9 +170,12 @@ def read_signs(
 
 def _learned(layer: Layer) -> bool:
     stats = layer.stats
-    if layer.texture is Texture.NON_FINITE and 100 * (stats.nans + stats.infinities) < stats.size:
+    if (
+        layer.distribution is Distribution.NON_FINITE
+        and 100 * (stats.nans + stats.infinities) < stats.size
+    ):
         return irregularity(layer.part_stats[0]) > SIGMAS
-    return layer.texture in _LEARNED or uniform_edge(layer.part_stats[0]) is False
+    return layer.distribution in _LEARNED or uniform_edge(layer.part_stats[0]) is False
 
 
 def saw_training(layers: Sequence[Layer], signs: Mapping[str, Sign], steps: int | None) -> bool:
@@ -174,7 +183,9 @@ def saw_training(layers: Sequence[Layer], signs: Mapping[str, Sign], steps: int 
     moved, exact = (list(signs.values()).count(sign) for sign in (Sign.MOVED, Sign.EXACT))
     telling = [layer for layer in layers if layer.tensor.size >= TELLING_SIZE]
     learned = [
-        layer for layer in telling if _learned(layer) and layer.texture is not Texture.PATCHY
+        layer
+        for layer in telling
+        if _learned(layer) and layer.distribution is not Distribution.PATCHY
     ]
     exact += sum(
         bool(uniform_edge(x.stats)) and signs.get(b) is Sign.DEFAULT
@@ -208,13 +219,13 @@ def _is_untouched(layer: Layer, signs: Mapping[str, Sign], clear: bool, blurs: b
     own = {signs.get(name) for name in layer.biases}
     if not own <= {Sign.EXACT, Sign.DEFAULT}:
         return False
-    if layer.texture is Texture.ORTHOGONAL:
+    if layer.distribution is Distribution.ORTHOGONAL:
         return all(
             min(x.rows.spread, x.columns.spread) < EXACTLY_EQUAL / x.side for x in layer.matrices
         )
     if own == {Sign.EXACT}:
-        return not (_learned(layer) and layer.texture is not Texture.PATCHY)
-    if layer.texture is not Texture.RANDOM or _learned(layer):
+        return not (_learned(layer) and layer.distribution is not Distribution.PATCHY)
+    if layer.distribution is not Distribution.RANDOM or _learned(layer):
         return False
     stats = layer.part_stats[0]
     sharp = blurs and bool(uniform_edge(stats))
@@ -236,7 +247,7 @@ def assign_states(
 ) -> str:
     """Set each layer's state, and return the model's."""
     body = [x for x in layers if x.role != "adapter" and x.tensor.size >= TELLING_SIZE]
-    clear = 2 * sum(x.texture in _LEARNED for x in body) > len(body)
+    clear = 2 * sum(x.distribution in _LEARNED for x in body) > len(body)
     if trained and not clear and gains:
         new_head = any(
             x.role == "head" and signs.get(b) is Sign.EXACT for x in layers for b in x.biases
@@ -245,19 +256,19 @@ def assign_states(
     first = _edges_tell_from(body, vectors, signs) if trained and not clear else 0
     for layer in layers:
         learned = trained and not _is_untouched(layer, signs, clear, (layer.node or 0) >= first)
-        if layer.texture in (Texture.NON_FINITE, Texture.GARBAGE):
+        if layer.distribution in (Distribution.NON_FINITE, Distribution.GARBAGE):
             # What is left of trained values is worth keeping.
-            intact = layer.texture is Texture.NON_FINITE and layer.stats.std > 0
+            intact = layer.distribution is Distribution.NON_FINITE and layer.stats.std > 0
             layer.state = "trained" if intact and learned else "corrupt"
-        elif layer.texture is Texture.CONSTANT:
+        elif layer.distribution is Distribution.CONSTANT:
             layer.state = "constant"
-        elif layer.texture is Texture.STRUCTURED:
+        elif layer.distribution is Distribution.STRUCTURED:
             layer.state = "structured"
         elif learned:
             layer.state = "trained"
-        elif layer.texture is Texture.PATCHY:
+        elif layer.distribution is Distribution.PATCHY:
             layer.state = "corrupt"
-        elif layer.texture is Texture.IRREGULAR and layer.kind == "embedding":
+        elif layer.distribution is Distribution.IRREGULAR and layer.kind == "embedding":
             layer.state = "trained"
         else:
             layer.state = "fresh"

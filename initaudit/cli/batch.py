@@ -15,9 +15,9 @@ from initaudit.auditor import Auditor, FixRequest
 from initaudit.cli import outputs, terminal
 from initaudit.cli.options import Flags
 from initaudit.errors import InitauditError, ModelCodeError, NotAModelError, ReadError, UsageError
-from initaudit.lint.settings_files import Projects, absolute
-from initaudit.lint.settings_tables import parse_arguments
 from initaudit.report.outcome import Failure, Outcome, Run
+from initaudit.settings.files import Projects, absolute
+from initaudit.settings.tables import parse_arguments
 from initaudit.subject import Subject
 
 _SHOW_TRACEBACKS = "INITAUDIT_TRACEBACK"

@@ -10,8 +10,8 @@ from initaudit.cli import terminal
 from initaudit.cli.batch import Batch, complain
 from initaudit.cli.options import Flags, command
 from initaudit.errors import UsageError
-from initaudit.lint import settings_values as values
 from initaudit.lint.registry import documented_rules
+from initaudit.settings import values
 from initaudit.version import __version__
 
 

@@ -12,9 +12,9 @@ from pathlib import Path
 from initaudit.cli import terminal
 from initaudit.cli.options import Flags
 from initaudit.errors import UsageError
-from initaudit.lint.baseline import Baseline
 from initaudit.report import MODULES, wording
 from initaudit.report.outcome import Outcome, Run
+from initaudit.settings.baseline import Baseline
 from initaudit.subject import Subject
 
 _WIDEST_TEXT = 100

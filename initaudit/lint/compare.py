@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from initaudit.analysis.reparametrized import fold
-from initaudit.analysis.scan import Progress
-from initaudit.analysis.threads import run_all
-from initaudit.lint.baseline import keys, unknown
-from initaudit.lint.compare_values import MOSTLY_KEPT, Relation, relate
 from initaudit.lint.findings import Finding, Severity
 from initaudit.lint.registry_pages import OVERWRITTEN, UNCHANGED
 from initaudit.lint.result import Result
+from initaudit.model.keys import match_keys
 from initaudit.model.network import Model
 from initaudit.model.tensor import ArrayTensor, Tensor
-from initaudit.probe.checkpoint_keys import match_keys
+from initaudit.settings.baseline import keys, unknown
+from initaudit.statistics.relation import MOSTLY_KEPT, Relation, relate
+from initaudit.statistics.scan import Progress
+from initaudit.statistics.threads import run_all
 
 #: In a small tensor, chance explains much more correlation than this, but so does training.
 NOTHING_KEPT = 0.2

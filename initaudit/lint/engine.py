@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 
 from initaudit.analysis.facts import Facts
 from initaudit.analysis.pipeline import Memory, analyse
-from initaudit.analysis.scan import Progress, Scanner, scan
 from initaudit.lint import guesses
 from initaudit.lint.findings import Finding, Severity, Skipped
 from initaudit.lint.registry import all_rules
@@ -17,6 +16,7 @@ from initaudit.lint.suggestion import suggest
 from initaudit.lint.summary import describe, notes, summarize
 from initaudit.model.hints import matches
 from initaudit.model.network import Model
+from initaudit.statistics.scan import Progress, Scanner, scan
 
 DEFAULTS = Settings()
 

@@ -42,7 +42,7 @@ def on_stored(facts: Facts, repairs: Iterable[Repair]) -> Iterator[Repair]:
         if isinstance(weight, WeightNormed):
             yield from _of_weight_norm(repair, weight)
         elif isinstance(weight, Pruned) and repair.action in ("rescale", "normal", "uniform"):
-            kept = 1 - facts.stats[repair.tensor].shape.zero_share or 1.0
+            kept = 1 - facts.stats[repair.tensor].sample.zero_share or 1.0
             yield repair._replace(tensor=weight.key, value=repair.value / math.sqrt(kept))
         elif isinstance(weight, Reparametrized):
             if repair.action != "rescale":  # spectral norm undoes any factor

@@ -9,10 +9,10 @@ import numpy as np
 from initaudit.analysis import ranks
 from initaudit.analysis.facts import Facts
 from initaudit.analysis.layers import Layer
-from initaudit.analysis.partial import SAMPLE
 from initaudit.lint.findings import Finding
 from initaudit.lint.remedies import healthy_std
 from initaudit.lint.result import Detail, LayerSummary
+from initaudit.statistics.sums import SAMPLE
 
 MOST_DETAILS = 48
 BINS = 40

@@ -14,12 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from initaudit.analysis.partial import whole
-from initaudit.analysis.spectrum import spectrum
 from initaudit.model.dtypes import DTYPES, Array
 from initaudit.model.functions import FUNCTIONS
 from initaudit.model.measurements import Measured
 from initaudit.model.tensor import ArrayTensor
+from initaudit.statistics.spectrum import spectrum
+from initaudit.statistics.sums import whole
 
 #: Values summed at a time in float32, which keeps the rounding error below 1e-4.
 BLOCK = 1 << 22

@@ -13,8 +13,8 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from initaudit.errors import UsageError
+from initaudit.model.keys import match_keys
 from initaudit.model.network import Model
-from initaudit.probe.checkpoint_keys import match_keys
 from initaudit.probe.extras import require
 
 if TYPE_CHECKING:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from initaudit.lint.settings_files import relative
 from initaudit.report.outcome import Outcome
+from initaudit.settings.files import relative
 
 
 def in_repository(path: str) -> str:

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from initaudit.analysis.scan import scan
 from initaudit.api import Report, audit
 from initaudit.errors import InitauditError, UsageError
 from initaudit.lint.findings import Finding, Severity
@@ -18,6 +17,7 @@ from initaudit.lint.registry_pages import COLLAPSE
 from initaudit.probe.distributed.ranks import Ranks, holders
 from initaudit.probe.distributed.team import Team
 from initaudit.probe.live import read_state_dict
+from initaudit.statistics.scan import scan
 from initaudit.training.collapse import new_alerts, suspects
 from initaudit.training.readings import Alert, Reading, charts
 from initaudit.training.watch import Watch

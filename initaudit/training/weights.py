@@ -7,11 +7,11 @@ from collections.abc import Container, Mapping
 
 import numpy as np
 
-from initaudit.analysis.partial import whole
 from initaudit.analysis.ranks import BOUND_MARGIN
-from initaudit.analysis.scan import Request, Scanner
-from initaudit.analysis.spectrum import spectrum
 from initaudit.model.tensor import Tensor
+from initaudit.statistics.scan import Request, Scanner
+from initaudit.statistics.spectrum import spectrum
+from initaudit.statistics.sums import whole
 
 #: A matrix with a smaller side, such as an adapter or a small head, has no rank to lose.
 SMALLEST_SIDE = 16

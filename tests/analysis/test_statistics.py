@@ -5,14 +5,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from initaudit.analysis.partial import Part, merge, take, whole
-from initaudit.analysis.scan import Request, scan
-from initaudit.analysis.spectrum import spectrum
-from initaudit.analysis.statistics import condense
 from initaudit.lint import engine
 from initaudit.model.dtypes import DTYPES, FLOAT32, FLOAT64, decode, encode
 from initaudit.model.network import Model
 from initaudit.model.tensor import ArrayTensor
+from initaudit.statistics.scan import Request, scan
+from initaudit.statistics.spectrum import spectrum
+from initaudit.statistics.summary import condense
+from initaudit.statistics.sums import Part, merge, take, whole
 
 quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
 
@@ -140,6 +140,6 @@ def test_scaled_statistics_equal_those_of_the_scaled_values():
     values = np.random.default_rng(0).standard_normal((60, 40)).astype(np.float32) + 0.3
     derived, measured = stats_of(values).times(8.0), stats_of(values * 8)
     assert derived[:7] == pytest.approx(measured[:7])
-    assert derived.shape == pytest.approx(measured.shape)
+    assert derived.sample == pytest.approx(measured.sample)
     assert derived.matrix.rows == pytest.approx(measured.matrix.rows)
     assert derived.matrix.rank_bound == pytest.approx(measured.matrix.rank_bound)

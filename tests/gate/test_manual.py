@@ -18,7 +18,7 @@ from safetensors.torch import save_file
 from docs import generate
 from examples import make_mlp
 from examples.mlp import xavier
-from initaudit.lint.settings_files import Projects
+from initaudit.settings.files import Projects
 from tests.gate.support import ROOT, environment
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]

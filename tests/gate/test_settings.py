@@ -6,8 +6,8 @@ import pytest
 from initaudit.errors import UsageError
 from initaudit.lint.findings import Severity
 from initaudit.lint.settings import Recipe
-from initaudit.lint.settings_files import Projects
-from initaudit.lint.settings_tables import parse_arguments
+from initaudit.settings.files import Projects
+from initaudit.settings.tables import parse_arguments
 
 pytestmark = pytest.mark.usefixtures("folder")
 

@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from initaudit.analysis.partial import whole
-from initaudit.analysis.scan import Request, scan
 from initaudit.model.tensor import ArrayTensor
 from initaudit.probe.live import overwrite, read_module, read_state_dict
 from initaudit.probe.tensors import DeviceTensor, LiveTensor
+from initaudit.statistics.scan import Request, scan
+from initaudit.statistics.sums import whole
 
 
 @settings(max_examples=60, deadline=None, derandomize=True, database=None)

@@ -12,9 +12,6 @@ import numpy as np
 import torch.distributed as dist
 from torch import nn
 
-from initaudit.analysis.partial import merge
-from initaudit.analysis.scan import Progress, Request, scan
-from initaudit.analysis.statistics import Stats, condense
 from initaudit.errors import UsageError
 from initaudit.model.dtypes import Array
 from initaudit.model.network import Model, Shard
@@ -23,6 +20,9 @@ from initaudit.probe.distributed.pieces import Bounds, Piece, all_of, lengths, r
 from initaudit.probe.distributed.team import Team
 from initaudit.probe.distributed.worker import Worker
 from initaudit.probe.tensors import is_sharded
+from initaudit.statistics.scan import Progress, Request, scan
+from initaudit.statistics.summary import Stats, condense
+from initaudit.statistics.sums import merge
 
 
 def holders(live: Any) -> tuple[int, ...]:

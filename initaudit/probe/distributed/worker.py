@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from initaudit.analysis.partial import Part, Partial, take
 from initaudit.model.dtypes import Array
 from initaudit.model.network import Model, Shard
 from initaudit.model.tensor import Tensor
@@ -19,6 +18,7 @@ from initaudit.probe.distributed.channel import Channel
 from initaudit.probe.distributed.pieces import Bounds, Piece, all_of, lengths, overlap
 from initaudit.probe.live import read_module, read_state_dict
 from initaudit.probe.tensors import LiveTensor, view
+from initaudit.statistics.sums import Part, Partial, take
 
 #: Each rank keeps its own, from its own batches.
 RUNNING_STATISTICS = ("running_mean", "running_var")

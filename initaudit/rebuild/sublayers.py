@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from itertools import accumulate
 
-from initaudit.analysis import names
 from initaudit.analysis.lowering.patterns import USUAL_HEAD_SIZE
-from initaudit.analysis.rebuild.builder import setting, stated
-from initaudit.analysis.rebuild.chain import Chain
-from initaudit.analysis.rebuild.flow import Evidence, Flow, Function
-from initaudit.analysis.rebuild.groups import flip, gated_inputs, is_head_list, projections
-from initaudit.analysis.rebuild.tree import Job, Unit
 from initaudit.model.graph import Op
+from initaudit.rebuild import names
+from initaudit.rebuild.builder import setting, stated
+from initaudit.rebuild.chain import Chain
+from initaudit.rebuild.flow import Evidence, Flow, Function
+from initaudit.rebuild.groups import flip, gated_inputs, is_head_list, projections
+from initaudit.rebuild.tree import Job, Unit
 
 
 def _pieces(chain: Chain, node: int, widths: list[int]) -> list[int]:

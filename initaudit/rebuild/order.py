@@ -6,8 +6,8 @@ import re
 from collections import defaultdict, deque
 from itertools import pairwise
 
-from initaudit.analysis import names
-from initaudit.analysis.rebuild.tree import Job, Unit
+from initaudit.rebuild import names
+from initaudit.rebuild.tree import Job, Unit
 
 #: Trying more beginnings of a chain than this would make the search quadratic.
 MOST_STARTS = 8

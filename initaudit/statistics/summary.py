@@ -1,4 +1,4 @@
-"""The few numbers that are kept of each tensor, condensed from the sums of ``partial``."""
+"""The few numbers that are kept of each tensor, condensed from the sums of ``sums``."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from initaudit.analysis.partial import PRINTS, Partial, Sketch
 from initaudit.model.dtypes import FLOAT32, Array
+from initaudit.statistics.sums import PRINTS, Partial, Sketch
 
 #: Rows count as equal if their projections agree to this share of their norm; float32 sums of
 #: equal rows differ by about 1e-6.
@@ -24,7 +24,7 @@ SHOULDER = 0.04
 NORMAL_MEDIAN = 0.6745
 
 
-class Shape(NamedTuple):
+class Sample(NamedTuple):
     """The form of the distribution, from a sample."""
 
     size: int = 0
@@ -86,7 +86,7 @@ class Stats(NamedTuple):
     std: float
     low: float
     high: float
-    shape: Shape = Shape()
+    sample: Sample = Sample()
     matrix: Matrix | None = None
 
     @property
@@ -107,7 +107,7 @@ class Stats(NamedTuple):
 
     def times(self, factor: float) -> Stats:
         """Those of the values times a positive factor."""
-        shape, matrix = self.shape, self.matrix
+        sample, matrix = self.sample, self.matrix
         return Stats(
             self.size,
             self.nans,
@@ -116,20 +116,20 @@ class Stats(NamedTuple):
             factor * self.std,
             factor * self.low,
             factor * self.high,
-            shape._replace(robust_std=factor * shape.robust_std, core=factor * shape.core),
+            sample._replace(robust_std=factor * sample.robust_std, core=factor * sample.core),
             matrix and matrix._replace(fingerprint=(*matrix.fingerprint, factor)),
         )
 
 
-def _flat_shape(count: int, value: float) -> Shape:
-    return Shape(count, zero_share=float(count > 0 and value == 0))
+def _constant_sample(count: int, value: float) -> Sample:
+    return Sample(count, zero_share=float(count > 0 and value == 0))
 
 
-def _shape(sample: Array) -> Shape:
+def _sample(sample: Array) -> Sample:
     values = np.sort(sample[np.isfinite(sample)]).astype(np.float64)
     count = len(values)
     if not count or values[0] == values[-1]:
-        return _flat_shape(count, values[0] if count else 0.0)
+        return _constant_sample(count, values[0] if count else 0.0)
     tiny = FLOAT32.smallest_normal
     below, negative = values.searchsorted((-tiny, 0.0)).tolist()
     positive, above = values.searchsorted((0.0, tiny), "right").tolist()
@@ -143,7 +143,7 @@ def _shape(sample: Array) -> Shape:
     squares = np.square(values - values.sum() / count)
     kurtosis = count * (squares @ squares) / squares.sum() ** 2
     denormals = above - below - zeros
-    return Shape(
+    return Sample(
         count, float(kurtosis), float(robust), zeros / count, denormals / count, int(distinct), core
     )
 
@@ -222,10 +222,12 @@ def condense(partial: Partial) -> Stats:
     if constant:
         mean, std = partial.low, 0.0
     with np.errstate(all="ignore"):
-        shape = _flat_shape(len(partial.sample), mean) if constant else _shape(partial.sample)
+        sample = (
+            _constant_sample(len(partial.sample), mean) if constant else _sample(partial.sample)
+        )
         matrix = None if partial.sketch is None else _matrix(partial.sketch, partial.scale)
     counts = (size, partial.nans, partial.infinities)
-    return Stats(*counts, mean, std, partial.low, partial.high, shape, matrix)
+    return Stats(*counts, mean, std, partial.low, partial.high, sample, matrix)
 
 
 def combine(parts: Sequence[Stats]) -> Stats:
@@ -243,5 +245,5 @@ def combine(parts: Sequence[Stats]) -> Stats:
         std,
         min(part.low for part in parts),
         max(part.high for part in parts),
-        parts[-1].shape,
+        parts[-1].sample,
     )

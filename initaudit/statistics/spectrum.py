@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from initaudit.analysis.partial import Part
 from initaudit.model.dtypes import Array
 from initaudit.model.tensor import Tensor
+from initaudit.statistics.sums import Part
 
 #: float32 leaves an error of about this share of the largest eigenvalue in all of them.
 GRAM_NOISE = 1e-7

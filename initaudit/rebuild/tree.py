@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from initaudit.analysis import names
 from initaudit.model.network import Model
+from initaudit.rebuild import names
 
 #: Deeper paths are flattened, which bounds every recursion over the tree.
 MAX_DEPTH = 24

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from enum import StrEnum
 
-from initaudit.analysis.spectrum import Spectrum
-from initaudit.analysis.statistics import Lines, Matrix, Stats
+from initaudit.statistics.spectrum import Spectrum
+from initaudit.statistics.summary import Lines, Matrix, Stats
 
 #: Standard errors that a test allows; with thousands of tests per model, four is too few.
 SIGMAS = 5.0
@@ -18,7 +18,7 @@ OUTLIER_STDS = 12.0
 DOMINANT_MEAN = 1.5
 
 
-class Texture(StrEnum):
+class Distribution(StrEnum):
     """The first that fits, in this order."""
 
     NON_FINITE = "non-finite"
@@ -39,13 +39,13 @@ class Texture(StrEnum):
 
 def is_garbage(stats: Stats) -> bool:
     """Whether the values look like integers, pointers or other bytes read as floats."""
-    shape = stats.shape
-    if shape.distinct <= 3:
-        return stats.peak > 0 and shape.denormal_share + shape.zero_share == 1 > shape.zero_share
+    sample = stats.sample
+    if sample.distinct <= 3:
+        return stats.peak > 0 and sample.denormal_share + sample.zero_share == 1 > sample.zero_share
     mixed = stats.peak > ABSURD and (
-        shape.denormal_share > 0 or stats.peak > 1e6 * shape.robust_std
+        sample.denormal_share > 0 or stats.peak > 1e6 * sample.robust_std
     )
-    return mixed or (shape.denormal_share > 0 and shape.denormal_share + shape.zero_share > 0.95)
+    return mixed or (sample.denormal_share > 0 and sample.denormal_share + sample.zero_share > 0.95)
 
 
 def _spread_excess(lines: Lines, length: int, kurtosis: float) -> float:
@@ -65,8 +65,8 @@ def irregularity(stats: Stats) -> float:
         return 0.0
     rows, columns = matrix.rows, matrix.columns
     n, m = rows.total - rows.empty, columns.total - columns.empty
-    density = 1 - stats.shape.zero_share
-    kurtosis = min(stats.shape.kurtosis, 3.2 / max(density, 0.01))
+    density = 1 - stats.sample.zero_share
+    kurtosis = min(stats.sample.kurtosis, 3.2 / max(density, 0.01))
     expected = n * m / (n + m + kurtosis - 2)
     # The sketch's own noise, and that of the draw.
     error = math.sqrt(0.3 * min(n, m) / max(n, m) / expected + 2 / (n * m) + 1e-5)
@@ -102,35 +102,35 @@ def _is_orthogonal(matrix: Matrix) -> bool:
     return matrix.side > 2 and spread < 0.01 / longer and matrix.rank_bound > 0.95 * matrix.side
 
 
-def texture(stats: Stats, spectrum: Spectrum | None = None) -> Texture:
+def distribution(stats: Stats, spectrum: Spectrum | None = None) -> Distribution:
     """Of one matrix. ``LOW_RANK`` needs its spectrum."""
-    matrix, shape = stats.matrix, stats.shape
+    matrix, sample = stats.matrix, stats.sample
     if is_garbage(stats):
-        return Texture.GARBAGE
+        return Distribution.GARBAGE
     if stats.nans or stats.infinities:
-        return Texture.NON_FINITE
+        return Distribution.NON_FINITE
     if stats.constant and stats.size > 1:
-        return Texture.CONSTANT
+        return Distribution.CONSTANT
     if matrix is None:
-        return Texture.RANDOM
+        return Distribution.RANDOM
     rows, columns = matrix.rows, matrix.columns
     if rows.jumps >= 3 and rows.spread > 1:
-        return Texture.PATCHY
-    few_values = shape.distinct <= min(8, shape.size // 8) and shape.zero_share > 0.4
+        return Distribution.PATCHY
+    few_values = sample.distinct <= min(8, sample.size // 8) and sample.zero_share > 0.4
     if few_values or (
         rows.spread < 0.01 / columns.total
         and matrix.rank_bound < 0.4 * matrix.side
         and not rows.copies
     ):
-        return Texture.STRUCTURED
+        return Distribution.STRUCTURED
     if _is_repeated(rows, columns.total) or _is_repeated(columns, rows.total):
-        return Texture.REPEATED
+        return Distribution.REPEATED
     if mean_dominance(stats, matrix) > DOMINANT_MEAN:
-        return Texture.SHIFTED
+        return Distribution.SHIFTED
     if spectrum and spectrum.numerical_rank <= matrix.side / 2:
-        return Texture.LOW_RANK
+        return Distribution.LOW_RANK
     if _is_orthogonal(matrix):
-        return Texture.ORTHOGONAL
-    if stats.peak > OUTLIER_STDS * shape.robust_std > 0 and shape.size >= 256:
-        return Texture.OUTLIERS
-    return Texture.RANDOM if irregularity(stats) < SIGMAS else Texture.IRREGULAR
+        return Distribution.ORTHOGONAL
+    if stats.peak > OUTLIER_STDS * sample.robust_std > 0 and sample.size >= 256:
+        return Distribution.OUTLIERS
+    return Distribution.RANDOM if irregularity(stats) < SIGMAS else Distribution.IRREGULAR

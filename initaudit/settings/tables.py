@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from initaudit.errors import UsageError
-from initaudit.lint import settings_values as values
 from initaudit.lint.findings import Severity
 from initaudit.lint.registry import documented_rules
 from initaudit.lint.settings import Recipe, Settings
+from initaudit.settings import values
 
 Parsers = Mapping[str, Callable[[Any], Any]]
 #: A table after ``parse``: its keys are spelled as in the manual, and its values are checked.

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from initaudit.errors import UsageError
-from initaudit.lint import settings_values as values
 from initaudit.lint.settings import Settings
-from initaudit.lint.settings_tables import (
+from initaudit.settings import values
+from initaudit.settings.tables import (
     MODEL_KEYS,
     Options,
     Parsers,

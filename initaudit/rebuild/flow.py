@@ -5,7 +5,7 @@ from __future__ import annotations
 from enum import IntEnum
 from typing import NamedTuple
 
-from initaudit.analysis.rebuild.tree import Unit
+from initaudit.rebuild.tree import Unit
 
 
 class Function(NamedTuple):

@@ -1,22 +1,22 @@
 """The most plausible graph of a model whose source has only names, shapes and perhaps classes.
 
 ``tree`` nests the keys, ``leaves``, ``groups`` and ``order`` say what each module is and when it
-runs, and ``structure`` emits them. What a name means is in ``analysis.names``.
+runs, and ``structure`` emits them. What a name means is in ``rebuild.names``.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
-from initaudit.analysis import names
-from initaudit.analysis.rebuild.chain import Chain
-from initaudit.analysis.rebuild.flow import Flow
-from initaudit.analysis.rebuild.groups import classify
-from initaudit.analysis.rebuild.structure import Structure
-from initaudit.analysis.rebuild.tree import build_tree
 from initaudit.model.graph import Graph, Op
 from initaudit.model.hints import Hints
 from initaudit.model.network import Model
+from initaudit.rebuild import names
+from initaudit.rebuild.chain import Chain
+from initaudit.rebuild.flow import Flow
+from initaudit.rebuild.groups import classify
+from initaudit.rebuild.structure import Structure
+from initaudit.rebuild.tree import build_tree
 
 
 def _with_tied_head(chain: Chain, flow: Flow) -> Flow:

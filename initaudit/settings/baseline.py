@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from initaudit.errors import UsageError
-from initaudit.lint import settings_values as values
 from initaudit.lint.findings import Finding
-from initaudit.lint.settings_files import absolute, read_text, relative
+from initaudit.settings import values
+from initaudit.settings.files import absolute, read_text, relative
 
 VERSION = 1
 _VERSIONS = (VERSION, str(VERSION))

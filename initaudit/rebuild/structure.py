@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections import Counter
 
-from initaudit.analysis import names
-from initaudit.analysis.rebuild.builder import stated
-from initaudit.analysis.rebuild.chain import Chain
-from initaudit.analysis.rebuild.flow import Evidence, Flow
-from initaudit.analysis.rebuild.groups import is_block, is_excitation
-from initaudit.analysis.rebuild.plans import Plan
-from initaudit.analysis.rebuild.residual import Blocks
-from initaudit.analysis.rebuild.sublayers import Sublayers, orient_stack
-from initaudit.analysis.rebuild.tree import Job, Unit
 from initaudit.model.graph import Op
+from initaudit.rebuild import names
+from initaudit.rebuild.builder import stated
+from initaudit.rebuild.chain import Chain
+from initaudit.rebuild.flow import Evidence, Flow
+from initaudit.rebuild.groups import is_block, is_excitation
+from initaudit.rebuild.plans import Plan
+from initaudit.rebuild.residual import Blocks
+from initaudit.rebuild.sublayers import Sublayers, orient_stack
+from initaudit.rebuild.tree import Job, Unit
 
 
 class Structure:

@@ -6,12 +6,12 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from initaudit.analysis import names
-from initaudit.analysis.rebuild.flow import Flow, Function
-from initaudit.analysis.rebuild.tree import Job, Stored, Unit
 from initaudit.model.graph import Graph, Op
 from initaudit.model.hints import Hints
 from initaudit.model.network import Model
+from initaudit.rebuild import names
+from initaudit.rebuild.flow import Flow, Function
+from initaudit.rebuild.tree import Job, Stored, Unit
 
 #: By the number of gates.
 CELLS = {4: ("lstm", "ifgo"), 3: ("gru", "rzn"), 1: ("tanh", "h")}

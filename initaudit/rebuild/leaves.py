@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from initaudit.analysis import names
-from initaudit.analysis.rebuild.tree import Job, Stored, Unit
+from initaudit.rebuild import names
+from initaudit.rebuild.tree import Job, Stored, Unit
 
 
 def vector_length(tensor: Stored | None) -> int:

@@ -6,13 +6,13 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from initaudit.analysis import names
-from initaudit.analysis.rebuild.builder import Builder, configured, setting, stated
-from initaudit.analysis.rebuild.flow import Evidence, Flow, Function
-from initaudit.analysis.rebuild.tree import Job, Stored, Unit
 from initaudit.model.graph import Op
 from initaudit.model.hints import Hints
 from initaudit.model.network import Model
+from initaudit.rebuild import names
+from initaudit.rebuild.builder import Builder, configured, setting, stated
+from initaudit.rebuild.flow import Evidence, Flow, Function
+from initaudit.rebuild.tree import Job, Stored, Unit
 
 #: The values in a 2x2 patch: a pool's usual window, and what moves into or out of channels.
 PATCH = 4

@@ -6,16 +6,16 @@ from collections import Counter
 from collections.abc import Callable
 from itertools import pairwise
 
-from initaudit.analysis import names
-from initaudit.analysis.rebuild.builder import stated
-from initaudit.analysis.rebuild.chain import Chain
-from initaudit.analysis.rebuild.flow import Evidence, Flow
-from initaudit.analysis.rebuild.groups import is_block, is_excitation
-from initaudit.analysis.rebuild.leaves import own_scales
-from initaudit.analysis.rebuild.plans import Plan, Sublayer, is_transformer_like
-from initaudit.analysis.rebuild.sublayers import Sublayers
-from initaudit.analysis.rebuild.tree import Job, Stored, Unit
 from initaudit.model.graph import Op
+from initaudit.rebuild import names
+from initaudit.rebuild.builder import stated
+from initaudit.rebuild.chain import Chain
+from initaudit.rebuild.flow import Evidence, Flow
+from initaudit.rebuild.groups import is_block, is_excitation
+from initaudit.rebuild.leaves import own_scales
+from initaudit.rebuild.plans import Plan, Sublayer, is_transformer_like
+from initaudit.rebuild.sublayers import Sublayers
+from initaudit.rebuild.tree import Job, Stored, Unit
 
 #: Emits some of a module's children in order.
 Line = Callable[[Unit, list[Unit], Flow | None], Flow | None]

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from initaudit.analysis.partial import Part, Partial, merge, take, whole
-from initaudit.analysis.statistics import Stats, combine, condense
-from initaudit.analysis.threads import run_all
 from initaudit.model.tensor import Tensor
+from initaudit.statistics.summary import Stats, combine, condense
+from initaudit.statistics.sums import Part, Partial, merge, take, whole
+from initaudit.statistics.threads import run_all
 
 Progress = Callable[[int, int], None]
 

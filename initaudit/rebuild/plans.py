@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from initaudit.analysis import names
-from initaudit.analysis.rebuild.builder import setting
-from initaudit.analysis.rebuild.groups import projections
-from initaudit.analysis.rebuild.leaves import own_scales
-from initaudit.analysis.rebuild.tree import Job, Stored, Unit
+from initaudit.rebuild import names
+from initaudit.rebuild.builder import setting
+from initaudit.rebuild.groups import projections
+from initaudit.rebuild.leaves import own_scales
+from initaudit.rebuild.tree import Job, Stored, Unit
 
 
 class Sublayer(NamedTuple):

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from itertools import pairwise
 
-from initaudit.analysis import names
-from initaudit.analysis.rebuild.leaves import make_table, set_leaf, unpack_layers
-from initaudit.analysis.rebuild.order import arrange
-from initaudit.analysis.rebuild.tree import LAYERS, Job, Unit
+from initaudit.rebuild import names
+from initaudit.rebuild.leaves import make_table, set_leaf, unpack_layers
+from initaudit.rebuild.order import arrange
+from initaudit.rebuild.tree import LAYERS, Job, Unit
 
 
 def projections(unit: Unit) -> list[Unit]:
