@@ -14,15 +14,14 @@ from pathlib import Path
 from unittest import mock
 
 from initaudit.cli.command import run
-from initaudit.lint.registry import built_in_rules, documented_rules
-from initaudit.lint.registry_pages import PAGES
+from initaudit.lint.registry import built_in_rules
 
 ROOT = Path(__file__).parents[1]
 _TRANSCRIPT = re.compile(r"(?ms)^```console\n\$ (.*?)\n.*?^```$")
 
 
 def rule_pages() -> dict[Path, str]:
-    rules = [documented_rules()[name] for name in sorted([*built_in_rules(), *PAGES])]
+    rules = built_in_rules().values()
     pages = {ROOT / f"docs/rules/{rule.name}.md": f"{rule.manual}\n" for rule in rules}
     index = [
         "# Rules\n",

@@ -6,14 +6,15 @@ import importlib
 import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from initaudit.auditor import Auditor, FixRequest
 from initaudit.errors import UsageError
 from initaudit.lint.result import LayerSummary
 from initaudit.probe.distributed import collectively
+from initaudit.repair.actions import Change
 from initaudit.report import MODULES, json_report, wording
-from initaudit.report.outcome import Change, Outcome, Run
+from initaudit.report.outcome import Outcome, Run
 from initaudit.settings import values
 from initaudit.settings.files import Projects
 from initaudit.settings.tables import parse_arguments
@@ -146,7 +147,7 @@ def audit(
             fail_on=fail_on,
             **settings,
         )
-        accepted = Path(baseline) if baseline else True
+        accepted: Path | Literal[True] = Path(baseline) if baseline else True
         return Auditor(Projects(config), arguments, accepted, earlier, details).audit(subject)
 
     subject = Subject.of(model)._replace(example_inputs=example_inputs, probe=probe, device=device)

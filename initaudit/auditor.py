@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from initaudit import formats
-from initaudit.analysis.pipeline import Memory
+from initaudit.analysis.facts import Facts
+from initaudit.analysis.pipeline import analyse
+from initaudit.diagnosis.changes import compare
 from initaudit.errors import UsageError
-from initaudit.lint import engine
+from initaudit.lint import accepted, engine
+from initaudit.lint.findings import Finding, merge
+from initaudit.lint.rule import History
 from initaudit.lint.settings import Settings
-from initaudit.report.outcome import Fix, Outcome
+from initaudit.lint.summary import summarize
+from initaudit.report.outcome import Comparison, Fix, Outcome
 from initaudit.settings import values
-from initaudit.settings.baseline import Baseline, unknown
+from initaudit.settings.baseline import Baseline
 from initaudit.settings.files import Projects
 from initaudit.settings.tables import Options
-from initaudit.statistics.scan import Progress, Scanner
+from initaudit.statistics.memory import Memory
+from initaudit.statistics.scan import Progress
 from initaudit.subject import Loaded, Subject
 
 if TYPE_CHECKING:
@@ -45,14 +50,19 @@ class Auditor:
         self,
         projects: Projects,
         arguments: Options,
-        baseline: Path | bool = True,
+        baseline: Path | Literal[True] = True,
         compare: Subject | None = None,
         details: bool = False,
         progress: Progress = _no_progress,
+        accepts: Baseline | None = None,
     ) -> None:
-        """``baseline`` is a file, True for the one that the settings name, or False for none."""
+        """``baseline`` is a file, or True for the one that the settings name.
+
+        With ``accepts``, each model's failing findings are entered there and hidden instead.
+        """
         self._projects, self._arguments, self._baseline = projects, arguments, baseline
         self._compare, self._details, self._progress = compare, details, progress
+        self._accepts = accepts
         self._baselines = {baseline: Baseline.read(baseline)} if isinstance(baseline, Path) else {}
         #: Every file that was read so far, none of which an output may replace.
         self.inputs: set[str | Path] = set(self._baselines)
@@ -60,17 +70,17 @@ class Auditor:
             self.inputs.update(formats.read(compare.path).files)
 
     def audit(self, subject: Subject) -> Outcome:
-        settings = self._settings(subject)
+        settings = self.settings(subject)
         return self._judge(self._load(subject), subject, settings)
 
     def fix(self, subject: Subject, request: FixRequest) -> Outcome:
         """Repair a copy of a file, or a module in place, and audit the result."""
-        settings = self._settings(subject)
+        settings = self.settings(subject)
         loaded = self._load(subject)
         destination = None if request.dry_run else self._destination(loaded, request)
-        memory = Memory(lambda requests, _: subject.scanner(requests, self._progress))
+        memory = Memory(subject.scanner, self._progress)
         plan = self._plan(loaded, settings, request, memory)
-        fix = Fix.of(loaded.model.path, plan, applied=not request.dry_run)
+        fix = Fix(loaded.model.path, not request.dry_run, plan.changes, plan.left, plan.to_source())
         if request.dry_run:
             return self._judge(loaded, subject, settings, memory)._replace(fix=fix)
         if loaded.stored and destination:
@@ -87,7 +97,7 @@ class Auditor:
         # The copy answers to the settings and the baseline of its original.
         return self._judge(loaded, subject, settings)._replace(fix=fix)
 
-    def _settings(self, subject: Subject) -> Settings:
+    def settings(self, subject: Subject) -> Settings:
         project = self._projects.nearest(subject.path)
         self.inputs.update(filter(None, [project.file, project.baseline]))
         return project.settings(subject.path, subject.code, self._arguments)
@@ -98,36 +108,66 @@ class Auditor:
         return loaded
 
     def _judge(
-        self, loaded: Loaded, subject: Subject, settings: Settings, scanner: Scanner | None = None
+        self, loaded: Loaded, subject: Subject, settings: Settings, memory: Memory | None = None
     ) -> Outcome:
-        scanner = scanner or subject.scanner
-        result = engine.check(loaded.model, settings, self._progress, self._details, scanner)
-        comparison = None
+        memory = memory or Memory(subject.scanner, self._progress)
+        facts = analyse(loaded.model, settings.hints, memory)
+        history, before = History(), list[Finding]()
         if self._compare:
-            from initaudit.lint.compare import compare
-
-            # The same code explains both sets of weights, so that their findings can be compared.
-            earlier = self._compare._replace(code=subject.code, folder=subject.folder)
-            if earlier.code or earlier.is_module:
-                earlier = earlier._replace(example_inputs=subject.example_inputs)
-            old = self._load(earlier).model
-            before = engine.check(old, settings, self._progress, scanner=earlier.scanner)
-            comparison, found = compare(old, before, loaded.model, result, self._progress)
-            found = engine.apply_settings(found, settings)
-            comparison = comparison._replace(new=found + comparison.new)
-            result.findings = sorted(found + result.findings, key=lambda one: -one.severity)
-        new = unknown(result.findings, self._accepted(subject))
+            history, before = self._earlier(self._compare, subject, facts, settings)
+        judgement = engine.judge(facts, settings, history)
+        if self._accepts:
+            # Notes are left out, so that one which grows worse is seen.
+            failing = [one for one in judgement.findings if one.severity >= settings.fail_on]
+            kind = None if subject.path else type(loaded.module).__name__
+            self._accepts.accept(subject.key, failing, kind)
+        new, known = accepted.split(judgement.findings, self._accepted(subject))
+        # What a known finding explains stays out of sight, unless it fails by itself.
+        explained = {name for one in known for name in one.tensors}
+        new = [x for x in new if x.severity >= settings.fail_on or not x.is_explained_by(explained)]
+        result = summarize(judgement._replace(findings=new), settings, self._details)
+        comparison = None
+        if history.changes:
+            then, now = (
+                accepted.accepting([*before, *merge(before)]),
+                accepted.accepting(judgement.findings),
+            )
+            appeared = [one for one in result.findings if not accepted.is_known(one, then)]
+            resolved = [one for one in merge(before) if accepted.is_gone(one, now)]
+            comparison = Comparison(*history.changes, appeared, resolved)
         file = next(iter(loaded.files), None)
         if loaded.subject.path and loaded.subject.path.is_file():
             file = str(loaded.subject.path)
-        hidden = len(result.findings) - len(new)
-        return Outcome(replace(result, findings=new), file, hidden, comparison)
+        return Outcome(result, file, len(merge(known)), comparison)
 
-    def _accepted(self, subject: Subject) -> set[tuple[str, str]]:
+    def _earlier(
+        self, earlier: Subject, subject: Subject, facts: Facts, settings: Settings
+    ) -> tuple[History, list[Finding]]:
+        """What changed since the earlier checkpoint, and its findings under today's names."""
+        # The same code explains both sets of weights, so that their findings can be compared.
+        earlier = earlier._replace(code=subject.code, folder=subject.folder)
+        if earlier.code or earlier.is_module:
+            earlier = earlier._replace(example_inputs=subject.example_inputs)
+        # What the user declares fresh or trained is so today, and says nothing of that time.
+        hints, memory = (
+            settings.hints._replace(fresh=(), pretrained=()),
+            Memory(earlier.scanner, self._progress),
+        )
+        old = analyse(self._load(earlier).model, hints, memory)
+        changes = compare(old, facts, self._progress)
+        later = {change.earlier_name: change.name for change in changes.tensors}
+        return History(changes), [
+            finding._replace(tensors=tuple(later.get(name, name) for name in finding.tensors))
+            for finding in engine.judge(old, settings).findings
+        ]
+
+    def _accepted(self, subject: Subject) -> accepted.Accepted:
+        if self._accepts:
+            return self._accepts.known(subject.key)
         named = self._projects.nearest(subject.path).baseline
         file = named if self._baseline is True else self._baseline
         if not file:
-            return set()
+            return {}
         if file not in self._baselines:
             self._baselines[file] = Baseline.read(file)
         return self._baselines[file].known(subject.key)

@@ -40,18 +40,22 @@ Hu et al. 2021, LoRA, section 4.1.
 
 from __future__ import annotations
 
-from initaudit.lint.rule import WARNING, Audit, Outcomes, count, span
+from initaudit.analysis.layers import (
+    Role,
+    State,
+)
+from initaudit.lint.rule import ORIGIN, WARNING, Audit, Outcomes, count, span
 
-ORDER = 22
+EXPLAINS = ORIGIN
 
 
 def check(audit: Audit) -> Outcomes:
     facts, active = audit.facts, {}
     for up in audit.layers():
-        if up.role == "adapter" and up.node is not None and (total := up.ahead.ends) is not None:
-            down = facts.placement.layer_at.get(facts.topology.nodes[up.node].inputs[0])
-            near = [facts.placement.layer_at.get(i) for i in facts.topology.behind(total)]
-            if down and down.fresh and any(x and x.state == "trained" for x in near):
+        if up.role is Role.ADAPTER and up.node is not None and (total := up.ahead.ends) is not None:
+            down = facts.layer_at.get(facts.topology.nodes[up.node].inputs[0])
+            near = [facts.layer_at.get(i) for i in facts.topology.behind(total)]
+            if down and down.fresh and any(x and x.state is State.TRAINED for x in near):
                 active[up] = facts.flow[facts.topology.branches[total]].rms / (
                     facts.flow[total].rms or 1
                 )

@@ -37,28 +37,31 @@ Zhang et al. 2019, Fixup Initialization; Hu et al. 2021, LoRA.
 from __future__ import annotations
 
 from initaudit.analysis.facts import Facts
-from initaudit.lint.rule import ERROR, WARNING, Audit, Outcomes, count
+from initaudit.analysis.layers import (
+    Kind,
+    State,
+    VectorRole,
+)
+from initaudit.diagnosis.zeros import never_trained, sees_input
+from initaudit.lint.rule import ERROR, PATTERN, WARNING, Audit, Outcomes, count
 
-from ._zeros import never_trained, sees_input
-
-ORDER = 14
+EXPLAINS = PATTERN
 
 
 def _next_is_zero(facts: Facts, node: int, zeros: dict[str, int]) -> bool:
     """Then all units get the same gradient, and stay copies of one another."""
-    after = [facts.placement.layer_at.get(i) for i in facts.topology.beyond(node) if i != node]
-    layers = [layer for layer in after if layer]
+    layers = facts.next_layers(node)
     return bool(layers) and all(layer.name in zeros for layer in layers)
 
 
 def check(audit: Audit) -> Outcomes:
     facts, ahead = audit.facts, audit.facts.topology.ahead
     zeros = {
-        x.name: x.node for x in audit.layers("constant") if x.stats.zero and x.node is not None
+        x.name: x.node for x in audit.layers(State.CONSTANT) if x.stats.zero and x.node is not None
     }
-    tables = {name for name in zeros if facts.layer_named[name].kind == "embedding"}
+    tables = {name for name in zeros if facts.layer_named[name].kind is Kind.EMBEDDING}
     layers = set(zeros) - tables
-    for name in audit.vectors("gain", "scale"):
+    for name in audit.vectors(VectorRole.GAIN, VectorRole.SCALE):
         if facts.stats[name].zero and not facts.vectors[name].offset:
             zeros[name] = facts.vectors[name].node
     if not zeros:
@@ -81,7 +84,7 @@ def check(audit: Audit) -> Outcomes:
         # Of zeros in series, the last may stay if it ends a branch.
         inner = {name for name in stuck if ahead[zeros[name]].ends is None} or set(stuck)
         # Where nothing was drawn at all, a zero head is no choice either.
-        drawn = any(layer.state != "constant" for layer in facts.layers)
+        drawn = any(layer.state is not State.CONSTANT for layer in facts.layers)
         culprits = [n for n in zeros if n in inner or n in main or (n in layers and not drawn)]
         yield audit.resetting(
             ERROR,

@@ -34,10 +34,12 @@ from __future__ import annotations
 
 import re
 
-from initaudit.analysis.layers import Layer
-from initaudit.lint.rule import WARNING, Audit, Outcomes, count
+from initaudit.analysis.layers import (
+    Layer,
+)
+from initaudit.lint.rule import PATTERN, WARNING, Audit, Outcomes, count
 
-ORDER = 16
+EXPLAINS = PATTERN
 #: Smaller matrices may be equal by design.
 SMALLEST = 64
 

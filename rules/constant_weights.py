@@ -33,22 +33,33 @@ Goodfellow et al. 2016, Deep Learning, section 8.4.
 from __future__ import annotations
 
 from initaudit.analysis.facts import Facts
-from initaudit.analysis.layers import Layer
-from initaudit.lint.rule import ERROR, WARNING, Audit, Outcomes, count, span
+from initaudit.analysis.layers import (
+    Layer,
+    Role,
+    State,
+)
+from initaudit.lint.rule import (
+    ERROR,
+    PATTERN,
+    WARNING,
+    Audit,
+    Outcomes,
+    count,
+    span,
+)
 
-ORDER = 13
+EXPLAINS = PATTERN
 
 
 def _feeds_only_constants(facts: Facts, layer: Layer) -> bool:
-    after = [facts.placement.layer_at.get(i) for i in facts.topology.beyond(layer.node or 0)]
-    states = {other.state for other in after if other and other is not layer}
-    return states == {"constant"}
+    after = facts.next_layers(layer.node or 0)
+    return {other.state for other in after if other is not layer} == {State.CONSTANT}
 
 
 def check(audit: Audit) -> Outcomes:
-    constant = [x for x in audit.layers("constant") if not x.stats.zero]
+    constant = [x for x in audit.layers(State.CONSTANT) if not x.stats.zero]
     layers = [
-        x for x in constant if x.fan_out > x.taps and (x.fan_in > x.taps or x.role == "token")
+        x for x in constant if x.fan_out > x.taps and (x.fan_in > x.taps or x.role is Role.TOKEN)
     ]
     if layers:
         lasting = any(

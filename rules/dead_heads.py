@@ -35,27 +35,32 @@ Vaswani et al. 2017, equation 1.
 
 from __future__ import annotations
 
-from initaudit.analysis.layers import Layer
-from initaudit.analysis.lowering.patterns import USUAL_HEAD_SIZE
-from initaudit.lint.rule import WARNING, Audit, Outcomes, count
+from initaudit.analysis.layers import (
+    Layer,
+    Role,
+    State,
+)
+from initaudit.lint.rule import PATTERN, WARNING, Audit, Outcomes, count
+from initaudit.model import ops
 
-ORDER = 20
+EXPLAINS = PATTERN
 
 
-def _empty_units(layer: Layer | None, slot: str) -> int:
+def _empty_units(layer: Layer | None, slot: Role) -> int:
     matrix = layer.stats_of(slot).matrix if layer else None
     if layer is None or matrix is None:
         return 0
-    return (matrix.columns if layer.inputs_first else matrix.rows).empty
+    return layer.units(matrix).empty
 
 
 def check(audit: Audit) -> Outcomes:
-    judged, layers, heads = {*audit.layers(), *audit.layers("constant")}, [], 0
+    judged, layers, heads = {*audit.layers(), *audit.layers(State.CONSTANT)}, [], 0
     for node, query, key, value in audit.facts.attentions:
-        size = audit.facts.topology.nodes[node].attrs.get("head_size") or USUAL_HEAD_SIZE
-        blind = min(_empty_units(query, "query"), _empty_units(key, "key")) // size
+        op = audit.facts.topology.nodes[node].op
+        size = (isinstance(op, ops.Attention) and op.head_size) or ops.USUAL_HEAD_SIZE
+        blind = min(_empty_units(query, Role.QUERY), _empty_units(key, Role.KEY)) // size
         # Values that are all zero are one way to start a branch as a no-op.
-        mute = 0 if value and value.stats.zero else _empty_units(value, "value") // size
+        mute = 0 if value and value.stats.zero else _empty_units(value, Role.VALUE) // size
         found = [x for x in [query, key] * bool(blind) + [value] * bool(mute) if x and x in judged]
         layers += found
         heads += max(blind, mute) * bool(found)

@@ -33,18 +33,29 @@ Lu et al. 2019, Dying ReLU and Initialization.
 
 from __future__ import annotations
 
-from initaudit.analysis.layers import Layer
+from initaudit.analysis.layers import (
+    Layer,
+    Role,
+)
 from initaudit.analysis.reparametrized import Pruned
 from initaudit.analysis.schemes import rectifies
-from initaudit.lint.rule import NOTE, WARNING, Audit, Outcomes, count, span
+from initaudit.lint.rule import (
+    NOTE,
+    PATTERN,
+    WARNING,
+    Audit,
+    Outcomes,
+    count,
+    span,
+)
 
-ORDER = 21
+EXPLAINS = PATTERN
 #: A healthy deep network has up to half of its units off on a batch.
 THRESHOLDS = {"empty_share": 0.1, "dead_share": 0.8}
 
 
 def _empty_share(layer: Layer) -> float:
-    units = [m.columns if layer.inputs_first else m.rows for m in layer.matrices]
+    units = map(layer.units, layer.matrices)
     return max((lines.empty / lines.total for lines in units), default=0.0)
 
 
@@ -53,7 +64,7 @@ def check(audit: Audit) -> Outcomes:
     layers = [
         x
         for x in audit.layers()
-        if rectifies(x) and x.role == "hidden" and not isinstance(x.tensor, Pruned)
+        if rectifies(x) and x.role is Role.HIDDEN and not isinstance(x.tensor, Pruned)
     ]
     empty = {
         x: share for x in layers if (share := _empty_share(x)) >= audit.threshold("empty_share")
@@ -65,12 +76,12 @@ def check(audit: Audit) -> Outcomes:
             f"{span(100 * share for share in empty.values())}% of the units have only zero "
             f"weights in {count(empty, 'layer')}, where none should. They ignore the input.",
         )
-        return
     off = {x: flow.steps[x.ahead.activation].dead for x in layers if x.ahead.activation is not None}
     if off := {x: share for x, share in off.items() if share > audit.threshold("dead_share")}:
-        yield audit.finding(
+        finding = audit.finding(
             NOTE,
             off,
             f"{span(100 * share for share in off.values())}% of the units are off for every input "
             f"in {count(off, 'layer')}, where up to half is usual. Those units get no gradient.",
         )
+        yield audit.consequence(finding)

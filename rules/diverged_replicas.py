@@ -32,9 +32,9 @@ Li et al. 2020, PyTorch Distributed, section 3.
 from __future__ import annotations
 
 from initaudit.lint.remedies import reset
-from initaudit.lint.rule import ERROR, Audit, Outcomes, count
+from initaudit.lint.rule import ERROR, ORIGIN, Audit, Outcomes, count
 
-ORDER = 6
+EXPLAINS = ORIGIN
 
 
 def check(audit: Audit) -> Outcomes:

@@ -36,20 +36,19 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from initaudit.analysis.layers import Layer
+from initaudit.analysis.layers import (
+    Layer,
+)
 from initaudit.analysis.schemes import RELU_GAIN, rectifies
+from initaudit.diagnosis.mistakes import mistaken
 from initaudit.lint.rule import Audit, Outcomes
 
-from ._slips import slip_finding, slipped
 
-ORDER = 42
-
-
-def _slips(layer: Layer) -> Iterator[tuple[str, float]]:
+def _mistakes(layer: Layer) -> Iterator[tuple[str, float]]:
     if rectifies(layer):
         yield "He's gain applied twice", RELU_GAIN**2 / math.sqrt(layer.fan_in)
 
 
 def check(audit: Audit) -> Outcomes:
-    for slip, layers in slipped(audit, _slips).items():
-        yield slip_finding(audit, slip, layers)
+    for mistake, layers in mistaken(audit.layers(), _mistakes).items():
+        yield audit.rescaling(layers, mistake)

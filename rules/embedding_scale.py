@@ -44,19 +44,24 @@ Press and Wolf 2017; Vaswani et al. 2017, section 3.4.
 from __future__ import annotations
 
 from initaudit.analysis.facts import Facts
-from initaudit.analysis.layers import Layer
-from initaudit.lint.remedies import healthy_std, rescale
-from initaudit.lint.rule import WARNING, Audit, Outcomes
+from initaudit.analysis.healthy import healthy_std
+from initaudit.analysis.layers import (
+    Kind,
+    Layer,
+    Role,
+)
+from initaudit.lint.remedies import rescale
+from initaudit.lint.rule import PATTERN, WARNING, Audit, Outcomes
 
-ORDER = 30
+EXPLAINS = PATTERN
 #: Tied logits with a std of 8 fail in the training runs; a healthy table gives 1 at most.
 THRESHOLDS = {"tied_logit_std": 4.0, "rms": 6.0, "position_ratio": 20.0}
 
 
 def _summed_with(facts: Facts, table: Layer) -> list[Layer]:
     behind = facts.topology.behind(facts.topology.joined(table.node or 0))
-    others = [facts.placement.layer_at.get(i) for i in behind]
-    return [x for x in others if x and x is not table and x.kind == "embedding" and x.fresh]
+    others = [facts.layer_at.get(i) for i in behind]
+    return [x for x in others if x and x is not table and x.kind is Kind.EMBEDDING and x.fresh]
 
 
 def _size(table: Layer) -> float:
@@ -74,13 +79,13 @@ def _fault(audit: Audit, table: Layer) -> tuple[list[Layer], str]:
                 f"As the output layer it gives logits of {logits:.2g}, where 1 at most is healthy, "
                 "so training starts with a huge loss."
             )
-    if table.role == "token" and table.multiplier > 1 and _size(table) > audit.threshold("rms"):
+    if table.role is Role.TOKEN and table.multiplier > 1 and _size(table) > audit.threshold("rms"):
         return [table], (
             f"The forward pass multiplies it by {table.multiplier:.3g}, to {_size(table):.2g} "
             "where 1 is healthy, so it swamps what is added to it."
         )
-    tokens = [x for x in others if x.role == "token"]
-    if table.role == "position" and tokens:
+    tokens = [x for x in others if x.role is Role.TOKEN]
+    if table.role is Role.POSITION and tokens:
         ratio = _size(table) / max(_size(x) for x in tokens)
         if ratio > audit.threshold("position_ratio"):
             return [table], f"That is {ratio:.0f} times the tokens' size, so they hardly count."
@@ -90,12 +95,12 @@ def _fault(audit: Audit, table: Layer) -> tuple[list[Layer], str]:
 def check(audit: Audit) -> Outcomes:
     facts = audit.facts
     for table in audit.layers():
-        if table.kind == "embedding" and (fault := _fault(audit, table))[0]:
+        if table.kind is Kind.EMBEDDING and (fault := _fault(audit, table))[0]:
             layers, effect = fault
             std = min(
                 [
                     healthy_std(facts, table),
-                    *(_size(x) for x in _summed_with(facts, table) if table.role == "position"),
+                    *(_size(x) for x in _summed_with(facts, table) if table.role is Role.POSITION),
                 ]
             )
             others = [x for x in layers if x.name not in facts.ties(table.name)]

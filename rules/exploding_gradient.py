@@ -3,7 +3,7 @@
 ## What it finds
 
 Stacks of tanh-like units that amplify a perturbation far more than they do the signal. Where
-oversized weights are at fault, `scheme-mismatch` reports it, with this rule's thresholds.
+oversized weights are at fault, it is shown as one finding with `scheme-mismatch`.
 
 ## Why it matters
 
@@ -35,15 +35,12 @@ Poole et al. 2016; Yang et al. 2019, on batch norm. The thresholds come from the
 `benchmarks/quality.py`.
 """
 
-from __future__ import annotations
+from initaudit.diagnosis.symptoms import Chaotic, Symptom
+from initaudit.lint.rule import SYMPTOM, Audit, Outcomes
 
-from initaudit.lint.rule import Audit, Outcomes
-
-from ._signal import report_rest
-
-ORDER = 47
-THRESHOLDS = {"warning": 100.0, "error": 1000.0}
+EXPLAINS = SYMPTOM
+THRESHOLDS = Chaotic()._asdict()
 
 
 def check(audit: Audit) -> Outcomes:
-    return report_rest(audit, "chaotic", "the architecture needs skip connections")
+    yield from audit.symptoms(Symptom.CHAOTIC, "skip connections")

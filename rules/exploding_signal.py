@@ -2,8 +2,8 @@
 
 ## What it finds
 
-Networks whose last hidden layer or output is huge because of an embedding or of the architecture.
-Where weights, biases or gains are at fault, their own rules report it, with this rule's thresholds.
+Networks whose last hidden layer or output is huge, fresh or trained. Where weights, biases or gains
+are at fault, it is shown as one finding with their rule.
 
 ## Why it matters
 
@@ -30,16 +30,12 @@ nn.init.normal_(model[0].weight)
 He et al. 2015. The thresholds come from the training runs of `benchmarks/quality.py`.
 """
 
-from __future__ import annotations
+from initaudit.diagnosis.symptoms import Exploding, Symptom
+from initaudit.lint.rule import SYMPTOM, Audit, Outcomes
 
-from initaudit.lint.rule import Audit, Outcomes
-
-from ._signal import report_rest
-
-ORDER = 47
-#: Sound residual networks grow a few hundredfold, but not through a layer ten times too large.
-THRESHOLDS = {"warning": 1e3, "gross_warning": 30.0, "error": 1e7}
+EXPLAINS = SYMPTOM
+THRESHOLDS = Exploding()._asdict()
 
 
 def check(audit: Audit) -> Outcomes:
-    return report_rest(audit, "explodes", "the architecture needs norms or smaller factors")
+    yield from audit.symptoms(Symptom.EXPLODES, "norms or smaller factors")

@@ -34,10 +34,13 @@ from __future__ import annotations
 
 import math
 
+from initaudit.analysis.layers import (
+    INITIAL,
+    Role,
+)
 from initaudit.lint.remedies import rescale, rescale_to_health
 from initaudit.lint.rule import NOTE, WARNING, Audit, Outcomes
 
-ORDER = 48
 #: Logits with a std of 5 raise the loss of ten classes from 2.3 to 8.
 THRESHOLDS = {"note_logit_std": 5.0, "warning_logit_std": 10.0}
 #: Below this gain the head only passes on a signal that is already large.
@@ -47,20 +50,23 @@ OVERSIZED = 4.0
 def check(audit: Audit) -> Outcomes:
     facts = audit.facts
     for head in audit.layers():
-        if head.role != "head" or head.node is None or head.fan_out <= head.taps or head.ahead.norm:
+        if (
+            head.role is not Role.HEAD
+            or head.node is None
+            or head.fan_out <= head.taps
+            or head.ahead.norm
+        ):
             continue
         std = facts.flow[head.node].rms * head.multiplier
         if std < audit.threshold("note_logit_std") or (
-            facts.state != "fresh" and not facts.measured
+            facts.state not in INITIAL and not facts.measured
         ):
             continue
         guilty = head.gain * head.multiplier > OVERSIZED
-        if audit.explained and not guilty:
-            continue
         classes = head.fan_out // head.taps
         # The largest logit lies some sqrt(2 ln classes) stds above the right one.
         loss = max(std * (math.sqrt(2 * math.log(classes)) - 0.55), math.log(classes))
-        yield audit.finding(
+        finding = audit.finding(
             WARNING if guilty and std > audit.threshold("warning_logit_std") else NOTE,
             [head],
             f"The outputs have a std of {std:.2g}, where 1 at most is expected. As logits they "
@@ -68,3 +74,4 @@ def check(audit: Audit) -> Outcomes:
             f"{math.log(classes):.2g}.",
             [rescale_to_health(facts, head) if guilty else rescale(head, head.stats.std / std)],
         )
+        yield finding if guilty else audit.consequence(finding)

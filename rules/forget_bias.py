@@ -36,9 +36,17 @@ from __future__ import annotations
 from initaudit.analysis.facts import Facts
 from initaudit.analysis.gates import forget_gates
 from initaudit.lint.remedies import set_forget_gates
-from initaudit.lint.rule import NOTE, WARNING, Audit, Outcomes, count, span
+from initaudit.lint.rule import (
+    NOTE,
+    PATTERN,
+    WARNING,
+    Audit,
+    Outcomes,
+    count,
+    span,
+)
 
-ORDER = 25
+EXPLAINS = PATTERN
 #: The usual bias is 1, or 0.5 in each of torch's two; the default stays well below this.
 RAISED = 0.4
 

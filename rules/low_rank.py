@@ -35,62 +35,69 @@ Roy and Vetterli 2007, The effective rank.
 
 from __future__ import annotations
 
-import math
-
 from initaudit.analysis import ranks
-from initaudit.analysis.layers import Layer
-from initaudit.lint.remedies import reset
-from initaudit.lint.rule import NOTE, WARNING, Audit, Outcomes, count, span
+from initaudit.analysis.layers import (
+    INITIAL,
+    Layer,
+    Role,
+    State,
+    Weights,
+)
+from initaudit.lint.rule import (
+    NOTE,
+    PATTERN,
+    SYMPTOM,
+    WARNING,
+    Audit,
+    Outcomes,
+    count,
+    span,
+)
 from initaudit.statistics.distribution import Distribution
+from initaudit.statistics.spectrum import Spectrum
 
-ORDER = 19
+EXPLAINS = PATTERN
 THRESHOLDS = {"share": ranks.LOW_SHARE}
+#: These lower the rank too, and have rules of their own.
+_LOW_AS_A_RESULT = (Distribution.REPEATED, Distribution.SHIFTED, Distribution.OUTLIERS)
 
 
-def _low(layers: list[Layer], share: float) -> dict[Layer, tuple[float, int]]:
+def _low(spectra: dict[Weights, dict[int, Spectrum]], share: float) -> dict[str, tuple[float, int]]:
     """For each layer of low rank, its lowest rank and its smaller dimension."""
-    low: dict[Layer, tuple[float, int]] = {}
-    for layer in layers:
-        for index, found in layer.spectra.items():
+    low: dict[str, tuple[float, int]] = {}
+    for layer, parts in spectra.items():
+        for index, found in parts.items():
             matrix = layer.part_stats[index].matrix
-            side = matrix.side if matrix else 0
-            if 0 < found.effective_rank < share * side:
-                low[layer] = min((found.effective_rank, side), low.get(layer, (math.inf, 0)))
+            if matrix and 0 < found.effective_rank < share * matrix.side:
+                own = (found.effective_rank, matrix.side)
+                low[layer.name] = min(own, low.get(layer.name, own))
     return low
 
 
-def _describe(low: dict[Layer, tuple[float, int]]) -> str:
-    ranks, sides = zip(*low.values(), strict=True)
-    return f"The effective rank is {span(ranks)} of {span(sides)} in {count(low, 'layer')}"
+def _describe(low: dict[str, tuple[float, int]], layers: list[Layer]) -> str:
+    ranks, sides = zip(*(low[layer.name] for layer in layers), strict=True)
+    return f"The effective rank is {span(ranks)} of {span(sides)} in {count(layers, 'layer')}"
 
 
 def check(audit: Audit) -> Outcomes:
     facts, share = audit.facts, audit.threshold("share")
-    # Repeated rows and a dominant mean are low rank too, and are named here as well.
-    fresh = [layer for layer in facts.layers if layer.fresh and layer.role != "unused"]
-    trained = [layer for layer in facts.layers if layer.state == "trained"]
-    if share > ranks.LOW_SHARE:
-        ranks.compute_spectra(fresh, ranks.FRESH_BUDGET, share)
-    low, judged = _low(fresh, share), set(audit.layers())
-    causes = {
-        x: rank
-        for x, rank in low.items()
-        if x in judged and x.distribution is not Distribution.REPEATED
-    }
+    layers = [x for x in facts.layers if x.state in (*INITIAL, State.TRAINED)]
+    spectra: dict[Weights, dict[int, Spectrum]] = {x: dict(x.spectra) for x in layers}
+    if share > ranks.LOW_SHARE and not facts.hints.exact_rank:
+        spectra |= ranks.spectra(audit.layers(), facts.memory, ranks.FRESH_BUDGET, share)
+    low = _low(spectra, share)
+    causes = [x for x in audit.layers() if x.name in low and x.distribution not in _LOW_AS_A_RESULT]
     if causes:
-        consequence = (
-            ", where a random matrix has about 80%. Only that many directions get through."
+        effect = ", where a random matrix has about 80%. Only that many directions get through."
+        yield audit.redrawing(WARNING, causes, _describe(low, causes) + effect)
+    rest = [x for x in layers if x.name in low and x.role is not Role.UNUSED]
+    if others := [x for x in rest if x.fresh and x not in causes]:
+        message = _describe(low, others) + ", which a pattern in the values or the design explains."
+        yield audit.resetting(NOTE, others, message)._replace(explains=SYMPTOM)
+    if trained := [x for x in rest if not x.fresh]:
+        effect = ". Trained weights often end so; it leaves room to compress."
+        yield audit.finding(NOTE, trained, _describe(low, trained) + effect)
+    if unknown := [x for x in layers if not spectra[x].keys() >= {*ranks.in_doubt(x, share)}]:
+        yield audit.skip(
+            f"the rank of {count(unknown, 'layer')} was not computed; --exact-rank does"
         )
-        yield audit.redrawing(WARNING, causes, _describe(causes) + consequence)
-    if others := {x: rank for x, rank in low.items() if x not in causes}:
-        repairs = [r for x in others for r in audit.repairs.get(x.name) or [reset(facts, x.name)]]
-        message = _describe(others) + ", which another finding or the design explains."
-        yield audit.finding(NOTE, others, message, repairs)
-    if low := _low(trained, share):
-        yield audit.finding(
-            NOTE,
-            low,
-            _describe(low) + ". Trained weights often end so; it leaves room to compress.",
-        )
-    if unknown := [x for x in fresh + trained if ranks.in_doubt(x, share)]:
-        yield audit.skip(f"the bound does not settle {count(unknown, 'layer')}; --exact-rank does")

@@ -44,11 +44,13 @@ from __future__ import annotations
 
 import math
 
+from initaudit.analysis.layers import (
+    Role,
+)
 from initaudit.analysis.schemes import COMMON_STDS, near
 from initaudit.lint.remedies import rescale
 from initaudit.lint.rule import WARNING, Audit, Outcomes, count
 
-ORDER = 46
 #: With fewer, the factor is too close to those between common schemes.
 FEWEST_BRANCHES = 6
 
@@ -56,11 +58,11 @@ FEWEST_BRANCHES = 6
 def check(audit: Audit) -> Outcomes:
     branches = audit.facts.topology.depth
     layers, factor = audit.layers(), math.sqrt(branches)
-    ends = {x.ahead.ends: x for x in layers if x.role == "branch_end" and not x.ahead.cancelled}
+    ends = {x.ahead.ends: x for x in layers if x.role is Role.BRANCH_END and not x.ahead.cancelled}
     pairs = [
         (inner, end)
         for inner in layers
-        if inner.role == "hidden"
+        if inner.role is Role.HIDDEN
         and (end := ends.get(inner.ahead.branch))
         and not inner.ahead.cancelled
         if near(inner.stats.std * factor, end.stats.std, inner.stats.size)

@@ -33,16 +33,13 @@ from __future__ import annotations
 
 from initaudit.lint.rule import ERROR, Audit, Outcomes, count
 
-ORDER = 11
-
 
 def check(audit: Audit) -> Outcomes:
     facts = audit.facts
     bad = {
         name: stats
         for name, stats in facts.stats.items()
-        if name not in audit.explained
-        and (stats.nans or (stats.infinities and facts.is_parameter(name)))
+        if stats.nans or (stats.infinities and facts.is_parameter(name))
     }
     beside = {name: stats for name, stats in facts.extra_stats.items() if stats.nans}
     for found in filter(None, (bad, beside)):

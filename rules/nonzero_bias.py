@@ -35,18 +35,28 @@ Goodfellow et al. 2016, Deep Learning, section 8.4; Schoenholz et al. 2017.
 
 from __future__ import annotations
 
+from initaudit.analysis.evidence import is_default_bias
 from initaudit.analysis.facts import Facts
 from initaudit.analysis.gates import is_deliberate
-from initaudit.analysis.state import is_default_bias
-from initaudit.lint.rule import NOTE, WARNING, Audit, Outcomes, count, span
-from initaudit.model.graph import Op
+from initaudit.analysis.layers import (
+    Kind,
+    VectorRole,
+)
+from initaudit.diagnosis.suspects import Cause
+from initaudit.lint.rule import (
+    NOTE,
+    WARNING,
+    Audit,
+    Outcomes,
+    count,
+    span,
+)
+from initaudit.model import ops
 
-from ._harm import harms
-
-ORDER = 43
 #: A healthy deep network has up to half of its units off on a batch.
 #: Random biases as large as the signal train; at three times its size they do not.
 THRESHOLDS = {"lost_units": 0.8, "std": 1.8}
+_BATCHWISE = (ops.NormKind.BATCH, ops.NormKind.INSTANCE)
 
 
 def _lost_units(facts: Facts, name: str) -> float:
@@ -59,17 +69,21 @@ def _lost_units(facts: Facts, name: str) -> float:
     unbiased = facts.predicted[vector.layer.node or 0].rms if vector.layer else 1.0
     dominant = facts.stats[name].rms > max(unbiased, 0.5)
     # A gate may well be meant to start open or shut.
-    gate = any(topology.nodes[i].op is Op.MULTIPLY for i in topology.consumers[ahead.activation])
+    gate = any(
+        isinstance(topology.nodes[i].op, ops.Multiply) for i in topology.consumers[ahead.activation]
+    )
     return max(step.dead, step.saturated) if dominant and not gate else 0.0
 
 
 def _drowns(facts: Facts, name: str, limit: float) -> bool:
     """Whether it is far larger than a unit signal, and no norm takes it out again."""
     layer, stats = facts.vectors[name].layer, facts.stats[name]
-    if layer is None or not layer.ahead.hidden or layer.ahead.norm in ("batch", "instance"):
+    if layer is None or not layer.ahead.hidden or layer.ahead.norm in _BATCHWISE:
         return False
     # A large constant may be meant to open a gate; values that differ are not.
-    return layer.kind != "recurrent" and stats.std > limit * max(layer.gain * layer.multiplier, 1)
+    return layer.kind is not Kind.RECURRENT and stats.std > limit * max(
+        layer.gain * layer.multiplier, 1
+    )
 
 
 def _describe(facts: Facts, names: list[str]) -> str:
@@ -91,18 +105,15 @@ def _describe(facts: Facts, names: list[str]) -> str:
 def check(audit: Audit) -> Outcomes:
     facts = audit.facts
     names = [
-        n for n in audit.vectors("bias") if not facts.stats[n].zero and not is_deliberate(facts, n)
+        n
+        for n in audit.vectors(VectorRole.BIAS)
+        if not facts.stats[n].zero and not is_deliberate(facts, n)
     ]
-    names += [name for name in audit.vectors("shift") if facts.stats[name].rms > 1]
-    for harm in harms(audit, "biases"):
-        yield audit.finding(
-            harm.severity,
-            harm.tensors,
-            f"{_describe(facts, harm.tensors)} {harm.effect}",
-            harm.repairs,
-        )
-        named = set(harm.tensors)
-        names = [name for name in names if name not in named]
+    names += [name for name in audit.vectors(VectorRole.SHIFT) if facts.stats[name].rms > 1]
+    for fault in audit.faults(Cause.BIASES):
+        yield audit.blaming(fault, _describe(facts, fault.tensors))
+        blamed = set(fault.tensors)
+        names = [name for name in names if name not in blamed]
     lost = {
         n: share for n in names if (share := _lost_units(facts, n)) > audit.threshold("lost_units")
     }

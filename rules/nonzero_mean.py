@@ -33,10 +33,22 @@ Glorot and Bengio 2010, whose variances assume it. The thresholds come from the 
 
 from __future__ import annotations
 
-from initaudit.lint.rule import ERROR, WARNING, Audit, Outcomes, count, span
+from initaudit.analysis.layers import (
+    Kind,
+)
+from initaudit.lint.rule import (
+    ERROR,
+    PATTERN,
+    WARNING,
+    Audit,
+    Outcomes,
+    count,
+    span,
+)
+from initaudit.model.ops import NormKind
 from initaudit.statistics.distribution import Distribution
 
-ORDER = 17
+EXPLAINS = PATTERN
 THRESHOLDS = {"error_layers": 5}
 
 
@@ -44,16 +56,10 @@ def check(audit: Audit) -> Outcomes:
     layers = [x for x in audit.layers() if x.distribution is Distribution.SHIFTED]
     if not layers:
         return
-    facts = audit.facts
-    compounding = [
-        x for x in layers if not x.ahead.bypassed and x.ahead.norm not in ("layer", "group")
-    ]
-    overflow = audit.threshold("error", "exploding-signal")
-    fatal = len([x for x in compounding if x.kind != "embedding"]) >= audit.threshold(
-        "error_layers"
-    )
+    main = [x for x in layers if not x.ahead.bypassed and x.kind is not Kind.EMBEDDING]
+    compounding = [x for x in main if x.ahead.norm not in (NormKind.LAYER, NormKind.GROUP)]
     yield audit.resetting(
-        ERROR if fatal or any(facts.flow[i].rms > overflow for i in facts.last_hidden) else WARNING,
+        ERROR if len(compounding) >= audit.threshold("error_layers") else WARNING,
         layers,
         f"The mean is {span(x.stats.mean for x in layers)} beside a std of "
         f"{span(x.stats.std for x in layers)} in {count(layers, 'layer')}, where it should be 0. "

@@ -33,15 +33,16 @@ Ioffe and Szegedy 2015; Goyal et al. 2017 for gains that end a branch.
 
 from __future__ import annotations
 
-from initaudit.lint.rule import WARNING, Audit, Outcomes, count, span
+from initaudit.analysis.layers import (
+    VectorRole,
+)
+from initaudit.diagnosis.suspects import Cause
+from initaudit.lint.rule import PATTERN, WARNING, Audit, Outcomes, count, span
 
-from ._harm import harms
-
-ORDER = 45
 THRESHOLDS = {"zero_share": 0.1}
 
 
-def _fault(audit: Audit, name: str) -> str:
+def _defect(audit: Audit, name: str) -> str:
     vector, stats = audit.facts.vectors[name], audit.facts.stats[name]
     if vector.offset:
         doubled = vector.offset == 1 and stats.constant and stats.mean == 1
@@ -56,17 +57,17 @@ def _fault(audit: Audit, name: str) -> str:
 
 
 def check(audit: Audit) -> Outcomes:
-    facts, faults = audit.facts, dict[str, list[str]]()
-    for name in audit.vectors("gain"):
-        faults.setdefault(_fault(audit, name), []).append(name)
-    sound = set(faults.pop("", ()))
-    for fault, names in faults.items():
-        yield audit.resetting(WARNING, names, f"In {count(names, 'norm')} the gain {fault}.")
-    for harm in harms(audit, "gains"):
-        if names := [n for n in harm.tensors if n in sound or facts.vectors[n].role != "gain"]:
-            sizes = span(facts.stats[name].rms for name in names)
-            message = (
-                f"The gain is {sizes} in {count(names, 'place')}, where 1 is expected. "
-                f"{harm.effect}"
-            )
-            yield audit.resetting(harm.severity, names, message)
+    facts, defects = audit.facts, dict[str, list[str]]()
+    for name in audit.vectors(VectorRole.GAIN):
+        defects.setdefault(_defect(audit, name), []).append(name)
+    defects.pop("", None)
+    for defect, names in defects.items():
+        yield audit.resetting(
+            WARNING, names, f"In {count(names, 'norm')} the gain {defect}."
+        )._replace(explains=PATTERN)
+    for fault in audit.faults(Cause.GAINS):
+        sizes, places = (
+            span(facts.stats[n].rms for n in fault.tensors),
+            count(fault.tensors, "place"),
+        )
+        yield audit.blaming(fault, f"The gain is {sizes} in {places}, where 1 is expected.")

@@ -33,12 +33,22 @@ The documentation of `torch.nn.init.trunc_normal_`, whose bounds are absolute.
 
 from __future__ import annotations
 
-from initaudit.analysis.layers import Layer
-from initaudit.lint.repairs import Repair
-from initaudit.lint.rule import NOTE, WARNING, Audit, Outcomes, count, span
+from initaudit.analysis.layers import (
+    Layer,
+)
+from initaudit.lint.rule import (
+    NOTE,
+    PATTERN,
+    WARNING,
+    Audit,
+    Outcomes,
+    count,
+    span,
+)
+from initaudit.repair.actions import Normal, Repair
 from initaudit.statistics.distribution import Distribution
 
-ORDER = 18
+EXPLAINS = PATTERN
 #: Sampling in float32 hits a truncation bound about once in ten million values, which is harmless.
 THRESHOLDS = {"power_share": 0.1, "values": 4}
 
@@ -69,5 +79,5 @@ def check(audit: Audit) -> Outcomes:
                 f"Values reach {span(x.stats.peak for x in layers)} in {count(layers, 'layer')} "
                 f"whose bulk has a std of {span(map(_bulk, layers))}, so at most "
                 f"{6 * max(map(_bulk, layers)):.2g} is expected. {effect}",
-                [Repair(layer.name, "normal", _bulk(layer)) for layer in layers],
+                [Repair(layer.name, Normal(_bulk(layer))) for layer in layers],
             )

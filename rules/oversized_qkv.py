@@ -38,13 +38,23 @@ from __future__ import annotations
 
 import math
 
-from initaudit.analysis.layers import Attention, Layer
-from initaudit.analysis.placement import SLOTS
+from initaudit.analysis.layers import (
+    ATTENTION_SLOTS,
+    Attention,
+    Layer,
+)
 from initaudit.analysis.schemes import tolerance
 from initaudit.lint.remedies import rescale
-from initaudit.lint.rule import ERROR, NOTE, WARNING, Audit, Outcomes, count, span
+from initaudit.lint.rule import (
+    ERROR,
+    NOTE,
+    WARNING,
+    Audit,
+    Outcomes,
+    count,
+    span,
+)
 
-ORDER = 41
 #: At a std of 6 the largest of 16 logits takes nine tenths of the weight.
 THRESHOLDS = {"gain": 1.5, "warning_logit_std": 6.0, "error_logit_std": 200.0, "error_layers": 4}
 
@@ -54,7 +64,9 @@ def _oversized(
 ) -> dict[tuple[Layer, int | None], float]:
     """The gain of each oversized projection, by layer and part."""
     found = {}
-    for slot, layer in zip(SLOTS, (attention.query, attention.key, attention.value), strict=True):
+    for slot, layer in zip(
+        ATTENTION_SLOTS, (attention.query, attention.key, attention.value), strict=True
+    ):
         if layer is not None and layer in judged:
             stats = layer.stats_of(slot)
             gain = stats.std * math.sqrt(layer.fan_in)
@@ -72,8 +84,7 @@ def check(audit: Audit) -> Outcomes:
         for attention in facts.attentions:
             std = facts.flow.steps[attention.node].logit_std
             found = _oversized(audit, attention, judged)
-            named = any(layer.name in audit.explained for layer, _ in found)
-            causal = any(x in (attention.query, attention.key) for x, _ in found) and not named
+            causal = any(x in (attention.query, attention.key) for x, _ in found)
             if found and (std > limit and causal) == harmful:
                 gains |= found
                 logits.append(std)

@@ -33,11 +33,21 @@ Micikevicius et al. 2018, Mixed Precision Training; Micikevicius et al. 2022, FP
 
 from __future__ import annotations
 
+from initaudit.analysis.layers import (
+    INITIAL,
+    State,
+)
 from initaudit.lint.remedies import rescale_to_health
-from initaudit.lint.rule import ERROR, WARNING, Audit, Outcomes, count, span
+from initaudit.lint.rule import (
+    ERROR,
+    WARNING,
+    Audit,
+    Outcomes,
+    count,
+    span,
+)
 from initaudit.model.dtypes import DTYPES
 
-ORDER = 49
 #: At a std of twice the smallest value, a fifth of normal draws round to zero.
 UNDERFLOW_STDS = 2.0
 #: The largest of many outputs lies about this many times beyond their RMS.
@@ -47,13 +57,15 @@ CREST = 4.0
 def check(audit: Audit) -> Outcomes:
     facts, declared = audit.facts, DTYPES.get(audit.facts.hints.precision or "")
     small, large, loud = {}, {}, {}
-    predictable = facts.state == "fresh" and not audit.explained
-    for layer in audit.layers() + audit.layers("structured") + audit.layers("trained"):
+    predictable = facts.state in INITIAL
+    for layer in audit.layers() + audit.layers(State.STRUCTURED) + audit.layers(State.TRAINED):
         dtype = declared or layer.tensor.dtype
         coarse = max(dtype, layer.tensor.dtype, key=lambda x: x.smallest)
         if layer.stats.peak > dtype.largest:
             large[layer] = dtype
-        elif layer.state != "trained" and layer.stats.rms < UNDERFLOW_STDS * coarse.smallest:
+        elif (
+            layer.state is not State.TRAINED and layer.stats.rms < UNDERFLOW_STDS * coarse.smallest
+        ):
             small[layer] = coarse
         # float8 holds weights only; their products are summed in a wider type.
         elif (
@@ -75,10 +87,11 @@ def check(audit: Audit) -> Outcomes:
     ):
         if layers:
             dtype = next(iter(layers.values()))
-            yield audit.finding(
+            finding = audit.finding(
                 ERROR if layers is large else WARNING,
                 layers,
                 f"{what} reach {span(sizes)} in {count(layers, 'layer')}, and {dtype.name} ends at "
                 f"{dtype.largest:.3g}. They become infinite.",
                 [rescale_to_health(facts, layer) for layer in layers],
             )
+            yield finding if layers is large else audit.consequence(finding)

@@ -32,18 +32,21 @@ Daneshmand et al. 2020; Dong et al. 2021, on attention.
 
 from __future__ import annotations
 
+from initaudit.analysis.layers import (
+    INITIAL,
+    Role,
+)
 from initaudit.lint.rule import NOTE, Audit, Outcomes
 
-ORDER = 60
 THRESHOLDS = {"signal_share": 1e-3, "rank_share": 0.05}
 
 
 def check(audit: Audit) -> Outcomes:
     facts = audit.facts
-    if facts.state != "fresh" or audit.explained:
+    if facts.state not in INITIAL:
         return
     for head in audit.layers():
-        if head.role != "head" or head.node is None:
+        if head.role is not Role.HEAD or head.node is None:
             continue
         node = facts.topology.nodes[head.node].inputs[0]
         hidden, seen = facts.flow[node], facts.measured.get(node)
@@ -58,7 +61,6 @@ def check(audit: Audit) -> Outcomes:
             found = f"owes {share:.1g} of its power to the input, where a tenth or more is usual"
         else:
             continue
-        yield audit.finding(
-            NOTE, [head], f"What this layer reads {found}. Training may start with a plateau."
-        )
+        message = f"What this layer reads {found}. Training may start with a plateau."
+        yield audit.consequence(audit.finding(NOTE, [head], message))
         return

@@ -41,13 +41,13 @@ from collections.abc import Iterator
 
 from initaudit.analysis.facts import Facts
 from initaudit.analysis.schemes import UNIFORM_KURTOSIS, declared_stds, near
-from initaudit.lint.repairs import Region, Repair
-from initaudit.lint.rule import WARNING, Audit, Outcomes, count, span
+from initaudit.lint.rule import ORIGIN, WARNING, Audit, Outcomes, count, span
 from initaudit.lint.settings import Recipe
 from initaudit.model.hints import matches
-from initaudit.statistics.distribution import SIGMAS, Distribution
+from initaudit.repair.actions import Fill, Normal, Orthogonal, Region, Repair, Uniform
+from initaudit.statistics.distribution import SIGMAS, Distribution, is_garbage
 
-ORDER = 26
+EXPLAINS = ORIGIN
 #: Cutting a normal at two stds, as some initializers do, leaves this share of the std.
 TRUNCATED = 0.8796
 
@@ -70,13 +70,13 @@ def _draw_fault(facts: Facts, name: str, recipe: Recipe) -> tuple[str, Repair] |
         return (
             None
             if layer.distribution is Distribution.ORTHOGONAL
-            else ("not orthogonal", Repair(name, "orthogonal", gain))
+            else ("not orthogonal", Repair(name, Orthogonal(gain)))
         )
     stds = [recipe.std] if recipe.std is not None else declared_stds(scheme, layer) if layer else []
     uniform = scheme.endswith(("uniform", "default"))
     if stats.peak <= 2.01 * stds[0] and not uniform:
         stds.append(TRUNCATED * stds[0])
-    repair = Repair(name, "uniform" if uniform else "normal", stds[0])
+    repair = Repair(name, (Uniform if uniform else Normal)(stds[0]))
     rounding = 0.005 + facts.tensors[name].dtype.eps ** 2
     empty = (
         sum(m.rows.empty * m.columns.total for m in layer.matrices)
@@ -111,7 +111,7 @@ def _faults(facts: Facts, name: str, recipe: Recipe) -> Iterator[tuple[str, Repa
         ):
             redrawn = (
                 f"{span((stats.low, stats.high))} instead of {recipe.constant:g}",
-                Repair(name, "fill", recipe.constant),
+                Repair(name, Fill(recipe.constant)),
             )
     elif recipe.scheme or recipe.std is not None:
         redrawn = _draw_fault(facts, name, recipe)
@@ -123,7 +123,7 @@ def _faults(facts: Facts, name: str, recipe: Recipe) -> Iterator[tuple[str, Repa
         filled = tensor.to_host(next(tensor.chunks(row * width, (row + 1) * width, width))).any()
         if filled or redrawn:
             fault = redrawn[0] if redrawn else f"values instead of zeros in row {row}"
-            yield fault, Repair(name, "fill", region=Region(0, row, row + 1))
+            yield fault, Repair(name, Fill(), Region(0, row, row + 1))
 
 
 def check(audit: Audit) -> Outcomes:
@@ -142,7 +142,7 @@ def check(audit: Audit) -> Outcomes:
         yield audit.skip(f"training has changed {count(trained, 'declared tensor')}")
     broken: dict[str, list[tuple[str, Repair]]] = {}
     for name, recipe in recipes.items():
-        if facts.is_fresh(name) and name not in audit.explained:
+        if facts.is_fresh(name) and facts.stats[name].finite and not is_garbage(facts.stats[name]):
             broken.setdefault(recipe.glob, []).extend(_faults(facts, name, recipe))
     for glob, faults in broken.items():
         if names := list(dict.fromkeys(repair.tensor for _, repair in faults)):

@@ -32,15 +32,16 @@ Shoeybi et al. 2019, Megatron-LM, appendix B.2.
 
 from __future__ import annotations
 
-from initaudit.lint.rule import WARNING, Audit, Outcomes, count
+from initaudit.diagnosis.shards import splits
+from initaudit.lint.rule import ORIGIN, WARNING, Audit, Outcomes, count
 
-from ._shards import sharded
-
-ORDER = 8
+EXPLAINS = ORIGIN
 
 
 def check(audit: Audit) -> Outcomes:
-    layers = [x for x, smallest, copies, _ in sharded(audit) if 2 * copies > smallest and x.fresh]
+    layers = [
+        x.layer for x in splits(audit.facts) if 2 * x.copies > x.smallest_shard and x.layer.fresh
+    ]
     if layers:
         yield audit.resetting(
             WARNING,

@@ -33,27 +33,39 @@ Shoeybi et al. 2019, Megatron-LM, appendix B.2; Aitken et al. 2017 for ICNR.
 from __future__ import annotations
 
 from initaudit.analysis.facts import Facts
-from initaudit.analysis.layers import Layer
-from initaudit.lint.rule import ERROR, WARNING, Audit, Outcomes, count, span
-from initaudit.model.graph import Op
+from initaudit.analysis.layers import (
+    Kind,
+    Layer,
+)
+from initaudit.lint.rule import (
+    ERROR,
+    PATTERN,
+    WARNING,
+    Audit,
+    Outcomes,
+    count,
+    span,
+)
+from initaudit.model import ops
 from initaudit.statistics.distribution import Distribution
 
-ORDER = 15
+EXPLAINS = PATTERN
 THRESHOLDS = {"error_distinct_share": 0.02}
 
 
 def _precedes_shuffle(facts: Facts, layer: Layer) -> bool:
     rows = layer.matrices[0].rows
     if (
-        (layer.taps == 1 and layer.kind == "linear")
+        (layer.taps == 1 and layer.kind is Kind.LINEAR)
         or rows.adjacent_copies != rows.copies
         or not rows.copies
     ):
         return False
-    if facts.structure != "graph":
+    if facts.rebuilt:
         return rows.total / (rows.total - rows.copies) in (4, 9, 16, 64)
     return any(
-        facts.topology.nodes[i].op is Op.MOVE for i in facts.topology.beyond(layer.node or 0)
+        isinstance(facts.topology.nodes[i].op, ops.PixelShuffle)
+        for i in facts.topology.beyond(layer.node or 0)
     )
 
 

@@ -30,11 +30,13 @@ Glorot and Bengio 2010, section 3.
 
 from __future__ import annotations
 
+from initaudit.analysis.layers import (
+    Kind,
+)
 from initaudit.analysis.schemes import expected_std
 from initaudit.lint.remedies import rescale_to_health
 from initaudit.lint.rule import WARNING, Audit, Outcomes, count, span
 
-ORDER = 44
 #: He's scale before tanh saturates 6% of the values, and N(0, 1) at a width of 64, 74%.
 THRESHOLDS = {"share": 0.5}
 #: Below this multiple of the expected std, the cause lies in the layer's input.
@@ -44,7 +46,7 @@ OVERSIZED = 3.0
 def check(audit: Audit) -> Outcomes:
     facts, shares = audit.facts, {}
     for layer in audit.layers():
-        node = layer.node if layer.kind == "recurrent" else layer.ahead.activation
+        node = layer.node if layer.kind is Kind.RECURRENT else layer.ahead.activation
         if (
             node is not None
             and layer.ahead.hidden

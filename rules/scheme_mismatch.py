@@ -40,15 +40,18 @@ from __future__ import annotations
 import math
 from collections import Counter
 
-from initaudit.analysis.layers import Layer
-from initaudit.analysis.placement import SLOTS
+from initaudit.analysis.layers import (
+    ATTENTION_SLOTS,
+    Kind,
+    Layer,
+    Role,
+    State,
+)
 from initaudit.analysis.schemes import expected_std, near, suitable_stds
+from initaudit.diagnosis.suspects import Cause
 from initaudit.lint.remedies import rescale_to_health
 from initaudit.lint.rule import NOTE, Audit, Outcomes, count, span
 
-from ._harm import harms
-
-ORDER = 40
 #: Xavier lies 13% below He for a layer that narrows threefold.
 THRESHOLDS = {"tolerance": 0.07}
 #: A layer without an activation is off the textbook only beyond this factor.
@@ -57,9 +60,9 @@ LINEAR_SLACK = 1.6
 
 def _is_off(layer: Layer, floor: float) -> bool:
     if (
-        layer.kind in ("embedding", "recurrent")
+        layer.kind in (Kind.EMBEDDING, Kind.RECURRENT)
         or layer.standardized
-        or layer.role in ("adapter", *SLOTS, "qkv")
+        or layer.role in (Role.ADAPTER, Role.QKV, *ATTENTION_SLOTS)
     ):
         return False
     std, stds = layer.stats.std, suitable_stds(layer)
@@ -68,7 +71,7 @@ def _is_off(layer: Layer, floor: float) -> bool:
     if layer.declared_gain is not None:
         return True
     # Heads and branch ends are made small on purpose.
-    if layer.activation.slope is not None or layer.role in ("head", "branch_end"):
+    if layer.activation.slope is not None or layer.role in (Role.HEAD, Role.BRANCH_END):
         return std > LINEAR_SLACK * max(stds)
     return True
 
@@ -99,18 +102,14 @@ def _why_harmless(audit: Audit, layers: list[Layer]) -> str:
 
 def check(audit: Audit) -> Outcomes:
     facts, named = audit.facts, set()
-    for harm in harms(audit, "weights"):
-        layers = [facts.layer_named[name] for name in harm.tensors]
+    for fault in audit.faults(Cause.WEIGHTS):
+        layers = [facts.layer_named[name] for name in fault.tensors]
         named.update(layers)
-        yield audit.finding(
-            harm.severity, layers, f"{_describe(layers)} {harm.effect}", harm.repairs
-        )
+        yield audit.blaming(fault, _describe(layers))
     if layers := [
         x for x in audit.layers() if x not in named and _is_off(x, audit.threshold("tolerance"))
     ]:
         message = f"{_describe(layers)} {_why_harmless(audit, layers)}"
         yield audit.finding(NOTE, layers, message, [rescale_to_health(facts, x) for x in layers])
-    if facts.state == "trained":
-        yield audit.skip(
-            "the weights are trained, so their scale, biases and signal are not judged"
-        )
+    if facts.state is State.TRAINED:
+        yield audit.skip("the weights are trained, so their scale and biases are not judged")

@@ -43,10 +43,13 @@ from __future__ import annotations
 import math
 
 from initaudit.analysis.gates import sets_step_sizes
-from initaudit.lint.repairs import STEP_SIZES, Repair
-from initaudit.lint.rule import WARNING, Audit, Outcomes, count, span
+from initaudit.analysis.layers import (
+    VectorRole,
+)
+from initaudit.lint.rule import PATTERN, WARNING, Audit, Outcomes, count, span
+from initaudit.repair.actions import STEP_SIZES, Repair, StepSizes
 
-ORDER = 25
+EXPLAINS = PATTERN
 #: softplus(-1) is 0.31, three times the largest step that is meant.
 THRESHOLDS = {"bias": -1.0}
 
@@ -55,7 +58,7 @@ def check(audit: Audit) -> Outcomes:
     facts = audit.facts
     names = [
         name
-        for name in audit.vectors("bias")
+        for name in audit.vectors(VectorRole.BIAS)
         if (layer := facts.vectors[name].layer)
         and facts.stats[name].mean > audit.threshold("bias")
         and sets_step_sizes(facts, layer)
@@ -67,5 +70,5 @@ def check(audit: Audit) -> Outcomes:
             names,
             f"The step size is about {steps} in {count(names, 'layer')}, where {STEP_SIZES[0]} to "
             f"{STEP_SIZES[1]} is expected. The state forgets within a few tokens.",
-            [Repair(name, "step_sizes") for name in names],
+            [Repair(name, StepSizes()) for name in names],
         )

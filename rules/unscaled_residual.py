@@ -42,20 +42,26 @@ Zhang et al. 2019, Fixup Initialization; Radford et al. 2019.
 from __future__ import annotations
 
 from initaudit.analysis.facts import Facts
-from initaudit.analysis.layers import Layer
+from initaudit.analysis.healthy import healthy_std
+from initaudit.analysis.layers import (
+    Layer,
+    Role,
+)
 from initaudit.analysis.schemes import expected_std
+from initaudit.diagnosis.suspects import Cause
 from initaudit.lint.remedies import rescale_to_health
 from initaudit.lint.rule import WARNING, Audit, Outcomes, count, span
 
-from ._harm import harms
-
-ORDER = 46
 #: Fan-out mode and the wrong gain together make a narrowing layer up to four times too large.
 THRESHOLDS = {"oversize": 5.0}
 
 
 def _is_oversized(layer: Layer, oversize: float) -> bool:
-    inside = layer.ahead.branch is not None and layer.role in ("hidden", "branch_end", "value")
+    inside = layer.ahead.branch is not None and layer.role in (
+        Role.HIDDEN,
+        Role.BRANCH_END,
+        Role.VALUE,
+    )
     undone = layer.ahead.cancelled or layer.standardized or layer.activation.bounded
     return inside and not undone and layer.stats.std > oversize * expected_std(layer)
 
@@ -66,17 +72,16 @@ def _drowns_skip(facts: Facts, total: int, oversize: float) -> bool:
 
 
 def check(audit: Audit) -> Outcomes:
-    for harm in harms(audit, "residual"):
-        stds = span(audit.facts.stats[name].std for name in harm.tensors)
-        yield audit.finding(
-            harm.severity,
-            harm.tensors,
-            f"The std is {stds} in {count(harm.tensors, 'layer')} that end a residual branch, "
-            f"where this depth calls for {span(repair.value for repair in harm.repairs)}. "
-            f"{harm.effect}",
-            harm.repairs,
+    facts, named = audit.facts, set()
+    for fault in audit.faults(Cause.BRANCH_ENDS):
+        ends = [facts.layer_named[name] for name in fault.tensors]
+        named.update(fault.tensors)
+        wanted = span(healthy_std(facts, layer) for layer in ends)
+        yield audit.blaming(
+            fault,
+            f"The std is {span(x.stats.std for x in ends)} in {count(ends, 'layer')} that end a "
+            f"residual branch, where this depth calls for {wanted}.",
         )
-    facts, named = audit.facts, {name for harm in harms(audit, "residual") for name in harm.tensors}
     oversize = audit.threshold("oversize")
     layers = [x for x in audit.layers() if x.name not in named and _is_oversized(x, oversize)]
     if any(_drowns_skip(facts, x.ahead.branch or 0, oversize) for x in layers):

@@ -36,30 +36,31 @@ The documentation of `load_state_dict`, on `strict=False`.
 from __future__ import annotations
 
 from initaudit.analysis.facts import Facts
-from initaudit.analysis.state import Sign
-from initaudit.lint.rule import WARNING, Audit, Outcomes, count
+from initaudit.analysis.layers import (
+    Role,
+    State,
+)
+from initaudit.lint.rule import ORIGIN, WARNING, Audit, Outcomes, count
 
-ORDER = 23
+EXPLAINS = ORIGIN
+#: LayerScale starts at 1e-4 or less where a branch is meant to begin as a no-op.
+SHUT = 1e-3
 
 
 def _silent_branches(facts: Facts) -> set[int | None]:
     """The residual sums whose branch starts as a no-op."""
     nodes = [x.node for x in facts.layers if x.stats.zero and x.node is not None]
-    nodes += [
-        v.node
-        for n, v in facts.vectors.items()
-        if v.role in ("gain", "scale") and facts.stats[n].peak < 1e-3
-    ]
+    nodes += [v.node for v in facts.vectors.values() if v.multiplies and v.stats.peak < SHUT]
     return {facts.topology.ahead[node].ends for node in nodes} - {None}
 
 
 def check(audit: Audit) -> Outcomes:
     facts = audit.facts
-    if facts.state != "mixed":
+    if facts.state is not State.MIXED:
         return
     nodes = facts.topology.nodes
-    trained = {x.node for x in facts.layers if x.state == "trained"}
-    trained |= {v.node for n, v in facts.vectors.items() if facts.signs.get(n) is Sign.MOVED}
+    trained = {x.node for x in facts.layers if x.state is State.TRAINED}
+    trained |= {v.node for v in facts.vectors.values() if v.state is State.TRAINED}
     after, before = set(trained), set(trained)
     for index, node in enumerate(nodes):
         if not after.isdisjoint(node.inputs):
@@ -71,9 +72,10 @@ def check(audit: Audit) -> Outcomes:
     layers = [
         x
         for x in audit.layers()
-        if x.node in after
+        if x.state is State.FRESH
+        and x.node in after
         and x.node in before
-        and x.role not in ("adapter", "router")
+        and x.role not in (Role.ADAPTER, Role.ROUTER)
         and x.ahead.branch not in silent
     ]
     if layers:

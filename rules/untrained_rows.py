@@ -33,19 +33,28 @@ Hewitt 2021, Initializing New Word Embeddings for Pretrained Language Models.
 
 from __future__ import annotations
 
-from initaudit.lint.rule import WARNING, Audit, Outcomes
+from initaudit.analysis.layers import (
+    INITIAL,
+    Role,
+    State,
+)
+from initaudit.lint.rule import PATTERN, WARNING, Audit, Outcomes
 
-ORDER = 24
+EXPLAINS = PATTERN
 #: Tables have a padding row, and some a second reserved one.
 THRESHOLDS = {"rows": 3}
 
 
 def check(audit: Audit) -> Outcomes:
     for table in audit.facts.layers:
-        if table.role != "token" or table.state not in ("fresh", "trained") or not table.matrices:
+        if (
+            table.role is not Role.TOKEN
+            or table.state not in (*INITIAL, State.TRAINED)
+            or not table.matrices
+        ):
             continue
         rows = table.matrices[0].rows
-        if rows.empty >= audit.threshold("rows") and table.name not in audit.explained:
+        if rows.empty >= audit.threshold("rows"):
             message = (
                 f"{rows.empty} of {rows.total} rows are empty, where one for padding is expected. "
                 "Those tokens look alike, and a norm blows up their gradient."

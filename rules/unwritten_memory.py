@@ -33,10 +33,13 @@ The documentation of `torch.empty` and `torch.nn.utils.skip_init`.
 
 from __future__ import annotations
 
-from initaudit.lint.rule import ERROR, Audit, Outcomes, count
+from initaudit.analysis.layers import (
+    State,
+)
+from initaudit.lint.rule import ERROR, PATTERN, Audit, Outcomes, count
 from initaudit.statistics.distribution import ABSURD, Distribution, is_garbage
 
-ORDER = 10
+EXPLAINS = PATTERN
 
 
 def check(audit: Audit) -> Outcomes:
@@ -44,13 +47,12 @@ def check(audit: Audit) -> Outcomes:
     patchy = {
         layer.name
         for layer in facts.layers
-        if layer.state == "corrupt" and layer.distribution is Distribution.PATCHY
+        if layer.state is State.CORRUPT and layer.distribution is Distribution.PATCHY
     }
     names = [
         name
         for name, stats in facts.stats.items()
-        if name not in audit.explained
-        and facts.is_parameter(name)
+        if facts.is_parameter(name)
         and (
             name in patchy or (is_garbage(stats) and (facts.is_fresh(name) or stats.peak > ABSURD))
         )

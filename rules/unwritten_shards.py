@@ -33,23 +33,25 @@ The documentation of `torch.nn.Module.to_empty`.
 
 from __future__ import annotations
 
-from initaudit.lint.rule import ERROR, Audit, Outcomes, count
+from initaudit.analysis.layers import (
+    Role,
+)
+from initaudit.diagnosis.shards import splits
+from initaudit.lint.rule import ERROR, ORIGIN, Audit, Outcomes, count
 from initaudit.statistics.distribution import Distribution
 
-from ._shards import sharded
-
-ORDER = 7
+EXPLAINS = ORIGIN
 
 
 def check(audit: Audit) -> Outcomes:
     layers = [
         layer
-        for layer, smallest, _, empty in sharded(audit)
+        for layer, smallest, _, empty in splits(audit.facts)
         # One empty row is padding, and a zero piece of a fused matrix may be deliberate.
         if layer.distribution in (Distribution.GARBAGE, Distribution.PATCHY)
         or (
             empty >= max(smallest, 2)
-            and not (layer.part("query") == 0 and layer.part_stats[0].zero)
+            and not (layer.part(Role.QUERY) == 0 and layer.part_stats[0].zero)
         )
     ]
     if layers:

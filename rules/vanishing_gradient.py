@@ -3,8 +3,8 @@
 ## What it finds
 
 Fresh networks in which the gradient at the first layer's output is under a ten-thousandth of the
-largest on the main path, while the signal itself is sound. It is a note: optimizers that normalize
-each weight's step, such as Adam, make up for it.
+largest on the main path. It is a note: optimizers that normalize each
+weight's step, such as Adam, make up for it.
 
 ## Why it matters
 
@@ -32,9 +32,12 @@ Glorot and Bengio 2010, section 4.
 
 from __future__ import annotations
 
+from initaudit.analysis.layers import (
+    INITIAL,
+    Kind,
+)
 from initaudit.lint.rule import NOTE, Audit, Outcomes
 
-ORDER = 60
 THRESHOLDS = {"ratio": 1e-4}
 
 
@@ -43,17 +46,18 @@ def check(audit: Audit) -> Outcomes:
     layers = [
         x
         for x in audit.layers()
-        if x.output is not None and not x.ahead.bypassed and x.kind != "embedding"
+        if x.output is not None and not x.ahead.bypassed and x.kind is not Kind.EMBEDDING
     ]
-    if facts.state != "fresh" or audit.explained or not layers:
+    if facts.state not in INITIAL or not layers:
         return
     sizes = [facts.flow.gradients[x.output or 0] for x in layers]
     # A zero head holds every gradient back for one step only.
     ratio = sizes[0] / max(sizes) if sizes[0] else 1.0
     if ratio < audit.threshold("ratio"):
-        yield audit.finding(
+        finding = audit.finding(
             NOTE,
             layers[:1],
             f"The gradient here is {ratio:.1g} of the largest, where about 1 is expected. "
             "With SGD this layer hardly trains.",
         )
+        yield audit.consequence(finding)

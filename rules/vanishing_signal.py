@@ -2,9 +2,9 @@
 
 ## What it finds
 
-Networks in which the part of the last hidden layer that depends on the input is tiny, although no
-weight, bias or gain is at fault. Where one is, its own rule reports it, with this rule's
-thresholds. What pooling and padding average away does not count.
+Networks in which the part of the last hidden layer that depends on the input is tiny, fresh or
+trained. Where weights, biases or gains are at fault, it is shown as one finding with their rule.
+What pooling and padding average away does not count.
 
 ## Why it matters
 
@@ -34,19 +34,15 @@ Schoenholz et al. 2017, Deep Information Propagation. The thresholds come from t
 `benchmarks/quality.py`.
 """
 
-from __future__ import annotations
+from initaudit.diagnosis.faults import hides_long_skips
+from initaudit.diagnosis.symptoms import Symptom, Vanishing
+from initaudit.lint.rule import SYMPTOM, Audit, Outcomes
 
-from initaudit.lint.rule import Audit, Outcomes
-
-from ._harm import hides_long_skips
-from ._signal import report_rest
-
-ORDER = 47
-#: Twelve layers that each halve the power leave 0.004 and train; sixteen leave 0.001 and lag.
-THRESHOLDS = {"warning": 1e-4, "deep_warning": 1.5e-3, "deep_layers": 8, "error": 1e-9}
+EXPLAINS = SYMPTOM
+THRESHOLDS = Vanishing()._asdict()
 
 
 def check(audit: Audit) -> Outcomes:
-    if audit.facts.state != "trained" and hides_long_skips(audit.facts):
+    if hides_long_skips(audit.facts):
         yield audit.skip("the file does not show how its layers connect; --model does")
-    yield from report_rest(audit, "vanishes", "the architecture needs norms or skip connections")
+    yield from audit.symptoms(Symptom.VANISHES, "norms or skip connections")

@@ -2,14 +2,14 @@
 
 ## What it finds
 
-A std that matches no scheme, but does match He's or LeCun's formula with a slip: a fan-out that
+A std that matches no scheme, but does match He's or LeCun's formula with a mistake: a fan-out that
 counts the channels of all groups, a fan-in without the kernel's size, the shape of one rank's
 shard, or the variance used as the std. It passes where a norm cancels the scale.
 
 ## Why it matters
 
 The layer is off by the root of the forgotten factor, which is 8 for a depthwise convolution of 64
-channels. `torch.nn.init` knows nothing of groups, so `mode="fan_out"` makes this slip by itself.
+channels. `torch.nn.init` knows nothing of groups, so `mode="fan_out"` makes this mistake by itself.
 
 ## Faulty
 
@@ -39,14 +39,15 @@ from collections.abc import Iterator
 from functools import partial
 
 from initaudit.analysis.facts import Facts
-from initaudit.analysis.layers import Layer
+from initaudit.analysis.layers import (
+    Kind,
+    Layer,
+    Role,
+)
 from initaudit.analysis.schemes import DECLARABLE, RELU_GAIN, near, scheme_std, stored_fans
+from initaudit.diagnosis.mistakes import mistaken
 from initaudit.lint.rule import Audit, Outcomes
 from initaudit.model.network import Shard
-
-from ._slips import slip_finding, slipped
-
-ORDER = 42
 
 
 def _from_a_shard(layer: Layer, shard: Shard) -> Iterator[float]:
@@ -60,22 +61,22 @@ def _from_a_shard(layer: Layer, shard: Shard) -> Iterator[float]:
                 yield std
 
 
-def _slips(facts: Facts, layer: Layer) -> Iterator[tuple[str, float]]:
+def _mistakes(facts: Facts, layer: Layer) -> Iterator[tuple[str, float]]:
     for shard in facts.model.shards.get(layer.name, [])[:1]:
         for std in _from_a_shard(layer, shard):
             yield "a fan taken from the shard's shape", std
     for gain in (RELU_GAIN, 1.0):
-        if layer.groups > 1 and layer.kind != "transposed_conv":
+        if layer.groups > 1 and layer.kind is not Kind.TRANSPOSED_CONV:
             yield (
                 "a fan-out that ignores the groups",
                 gain / math.sqrt(layer.fan_out * layer.groups),
             )
-        if layer.taps > 1 and layer.kind == "conv":
+        if layer.taps > 1 and layer.kind is Kind.CONV:
             yield "a fan-in without the kernel's size", gain / math.sqrt(layer.fan_in / layer.taps)
-        if layer.role == "hidden":
+        if layer.role is Role.HIDDEN:
             yield "the variance used as the std", gain * gain / layer.fan_in
 
 
 def check(audit: Audit) -> Outcomes:
-    for slip, layers in slipped(audit, partial(_slips, audit.facts)).items():
-        yield slip_finding(audit, slip, layers)
+    for mistake, layers in mistaken(audit.layers(), partial(_mistakes, audit.facts)).items():
+        yield audit.rescaling(layers, mistake)

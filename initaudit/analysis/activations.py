@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from initaudit.model.dtypes import Array
-from initaudit.model.functions import ACTIVATIONS, FUNCTIONS
+from initaudit.model.functions import ACTIVATIONS, FLAT, FUNCTIONS, is_dead
+from initaudit.model.ops import Op, Source
 
 Function = Callable[[Array], Array]
 
@@ -18,14 +20,14 @@ Function = Callable[[Array], Array]
 POINTS = np.r_[-9.0, np.linspace(-4, 4, 32), 9.0]
 #: GELU's tanh and sigmoid approximations stay this close to it.
 SAME_FUNCTION = 0.022
-#: A slope below this share of the steepest is flat.
-FLAT = 0.02
 #: Results are clipped to this, so that their squares stay finite.
 HUGE = 1e60
 
 _NODES = np.linspace(-4.6, 4.6, 24)
 _WEIGHTS = np.exp(-(_NODES**2) / 2) / np.exp(-(_NODES**2) / 2).sum()
 _NODES /= math.sqrt(_WEIGHTS @ _NODES**2)
+#: The nodes within three stds, which is about as far as a batch reaches.
+_BATCH = slice(4, -4)
 _WIDE = np.linspace(-6, 6, 49)
 
 
@@ -116,7 +118,7 @@ class Activation:
         slopes = np.minimum(np.abs(np.diff(curve)) / np.maximum(std * steps, 1e-300), HUGE)
         slope_power = float(masses @ np.square(slopes))
         flat = slopes < FLAT * self._slopes.max()
-        silent = np.abs(values[:, 4:-4]).max(1) <= FLAT * min(spread, 1.0)
+        dead = is_dead(np.abs(values[:, _BATCH]).max(1), spread * np.ptp(_NODES[_BATCH]))
         rounded_away = varying < 1e-24 * float(_WEIGHTS @ np.square(units))
         return Response(
             centre,
@@ -124,9 +126,17 @@ class Activation:
             slope_power * signal if rounded_away else varying * signal / spread**2,
             min(linear / varying, 1.0) if varying else 1.0,
             slope_power,
-            0.0 if self.bounded else float(_WEIGHTS @ silent),
+            0.0 if self.bounded else float(_WEIGHTS @ dead),
             float(masses @ flat) if self.bounded else 0.0,
         )
+
+
+@dataclass(frozen=True)
+class Elementwise(Op):
+    """(x) In a lowered graph, a whole chain of elementwise ops on one tensor."""
+
+    activation: Activation
+    source: Source = Source.GRAPH
 
 
 LINEAR = Activation("none", lambda x: x, 1.0)

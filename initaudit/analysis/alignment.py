@@ -1,56 +1,63 @@
-"""Detects brief training that leaves each matrix looking random: neighbours line up.
+"""A test for training that leaves each matrix looking random: neighbouring layers line up.
 
-Independent draws have a product of predictable size. Learning any function makes it larger.
+Flipping the signs of hidden units leaves any pair of independent draws as likely as it was. Over
+those flips the size of the pair's product has a known mean and variance, and learning makes it
+larger.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
-from initaudit.analysis.facts import Facts
-from initaudit.analysis.layers import Layer
+from initaudit.analysis.layers import Kind, Weights
+from initaudit.analysis.placement import Placement
 from initaudit.model.dtypes import Array
-from initaudit.statistics.distribution import SIGMAS, Distribution
+from initaudit.statistics.distribution import Distribution
 
-#: Only the last few pairs of small layers are read again; they change first and most.
+#: Only the last few pairs of layers are read again, since they change first and most.
 PAIRS = 8
-LARGEST = 1 << 19
-#: Inputs and outputs used of each.
+#: The units and the inputs that are used of each matrix, and the most values read for them.
 LINES = 256
+MOST_VALUES = 1 << 20
+_TESTABLE = (Distribution.RANDOM, Distribution.IRREGULAR, Distribution.OUTLIERS)
 
 
-def _is_plain(layer: Layer) -> bool:
-    simple = layer.kind in ("linear", "conv") and layer.groups == len(layer.parts) == 1
-    return simple and layer.distribution is Distribution.RANDOM and layer.tensor.size <= LARGEST
+def _is_plain(layer: Weights) -> bool:
+    simple = layer.kind in (Kind.LINEAR, Kind.CONV) and layer.groups == len(layer.parts) == 1
+    return simple and layer.distribution in _TESTABLE and layer.parts[0].width <= MOST_VALUES
 
 
-def _by_unit(layer: Layer, outputs: bool) -> Array:
-    """The weights with one row for each output, or for each input channel."""
-    values = layer.tensor.read().astype(np.float64) / layer.stats.rms
-    values = np.moveaxis(values, int(outputs == layer.inputs_first), 0)
-    return values.reshape(len(values), -1)[:, :LINES]
+def _gram(layer: Weights, outputs: bool) -> Array:
+    """The inner products between the first output units, or between the first input channels."""
+    tensor, width = layer.tensor, layer.tensor.size // layer.tensor.shape[0]
+    count = min(tensor.shape[0], LINES, max(MOST_VALUES // width, 1)) * width
+    values = tensor.first(count).reshape(-1, *tensor.shape[1:])
+    values = np.moveaxis(values, int(outputs == layer.inputs_first), 0)[:LINES]
+    values = values.reshape(len(values), -1)[:, :LINES].astype(np.float64) / layer.stats.rms
+    return np.asarray(values @ values.T)
 
 
-def _excess(first: Layer, second: Layer) -> float:
-    """In standard errors."""
-    into, out_of = _by_unit(first, outputs=True), _by_unit(second, outputs=False)
-    if len(into) != len(out_of):
-        return 0.0
-    product = out_of.T @ into
-    expected = np.square(into).sum(1) @ np.square(out_of).sum(1)
-    return math.log(np.square(product).sum() / expected + 1e-9) * math.sqrt(product.size / 2)
+def _score(first: Weights, second: Weights) -> float:
+    """How far the product exceeds its mean over the sign flips, in standard errors."""
+    into, out_of = _gram(first, outputs=True), _gram(second, outputs=False)
+    units = min(len(into), len(out_of))
+    terms = np.triu(into[:units, :units] * out_of[:units, :units], 1)
+    return float(terms.sum() / (np.linalg.norm(terms) or 1.0))
 
 
-def aligned(facts: Facts) -> bool:
-    """Whether some layer near the output lines up with the one that feeds it."""
-    pairs = []
-    for second in filter(_is_plain, facts.layers[: -2 * PAIRS - 1 : -1]):
-        if second.node is not None:
-            behind = facts.topology.behind(facts.topology.nodes[second.node].inputs[0])
-            first = next(filter(None, map(facts.placement.layer_at.get, behind)), None)
-            if first and _is_plain(first) and first.stats.high != second.stats.high:
-                pairs.append((first, second))
-    scores = [_excess(*pair) for pair in pairs[:PAIRS]]
-    return bool(scores) and max(*scores, sum(scores) / math.sqrt(len(scores))) > SIGMAS
+def alignment(layers: Sequence[Weights], placement: Placement) -> float:
+    """The largest score of a pair near the output, or that of all those pairs together."""
+    topology, layer_at, pairs = placement.topology, placement.uses.layer_at, []
+    for second in filter(_is_plain, layers[: -2 * PAIRS - 1 : -1]):
+        behind = (
+            () if second.node is None else topology.behind(topology.nodes[second.node].inputs[0])
+        )
+        first = next((layers[layer_at[i]] for i in behind if i in layer_at), None)
+        if first and _is_plain(first) and first.stats.high != second.stats.high:
+            units = first.tensor.shape[first.inputs_first]
+            pairs += [(first, second)] * (units == second.tensor.shape[not second.inputs_first])
+    scores = [_score(*pair) for pair in pairs[:PAIRS]]
+    return max(*scores, sum(scores) / math.sqrt(len(scores))) if scores else 0.0

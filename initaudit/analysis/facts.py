@@ -1,21 +1,24 @@
-"""Everything that the analysis knows about one model. Rules read nothing else."""
+"""Everything that the analysis knows about one model."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
-from initaudit.analysis.layers import Layer
+from initaudit.analysis.layers import Attention, Layer, Role, State, Vector
 from initaudit.analysis.placement import Placement
 from initaudit.analysis.propagation import Flow
 from initaudit.analysis.propagation.moments import Moments
-from initaudit.analysis.state import Sign
 from initaudit.analysis.topology import Topology
-from initaudit.model.graph import Op
+from initaudit.model import ops
+from initaudit.model.guesses import Guesses
 from initaudit.model.hints import Hints
 from initaudit.model.measurements import Measured
 from initaudit.model.network import Model
+from initaudit.model.ops import Source
 from initaudit.model.tensor import Tensor
+from initaudit.statistics.memory import Memory
 from initaudit.statistics.summary import Stats
 
 
@@ -24,41 +27,71 @@ def _values(layer: Layer) -> object:
     return layer.stats.size, layer.stats.low, layer.stats.high, f"{layer.stats.std:.3g}"
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Facts:
     """Made by ``pipeline.analyse``."""
 
-    #: "fresh", "trained" or "mixed".
-    state = "fresh"
-
-    def __init__(
-        self,
-        model: Model,
-        hints: Hints,
-        tensors: Mapping[str, Tensor],
-        topology: Topology,
-        measured: Mapping[int, Measured],
-    ) -> None:
-        self.model, self.hints, self.topology, self.measured = model, hints, topology, measured
-        #: As the layers use them: a reparametrized weight is one tensor.
-        self.tensors = tensors
-        self.placement = Placement(topology, tensors, hints)
-        self.layers = self.placement.layers
-        self.vectors = self.placement.vectors
-        self.attentions = self.placement.attentions
-        self.layer_named: dict[str, Layer] = {layer.name: layer for layer in reversed(self.layers)}
-        #: By name, for ``tensors`` and for the model's ``extras``.
-        self.stats: dict[str, Stats] = {}
-        self.extra_stats: dict[str, Stats] = {}
-        self.signs: dict[str, Sign] = {}
-        #: Gains that are taken to be stored minus one, although the graph does not add it.
-        self.offsets: set[str] = set()
+    model: Model
+    hints: Hints
+    memory: Memory
+    #: What had to be guessed to rebuild the graph.
+    guesses: Guesses
+    placement: Placement
+    #: By node, what the probe saw.
+    measured: Mapping[int, Measured]
+    #: The tensors as the layers use them: a reparametrized weight is one tensor.
+    tensors: Mapping[str, Tensor]
+    #: By name, for ``tensors`` and for the model's ``extras``.
+    stats: Mapping[str, Stats]
+    extra_stats: Mapping[str, Stats]
+    #: In forward order.
+    layers: Sequence[Layer]
+    vectors: Mapping[str, Vector]
+    #: The state of each tensor, and of the model.
+    states: Mapping[str, State]
+    state: State
 
     @property
-    def structure(self) -> str:
+    def topology(self) -> Topology:
+        return self.placement.topology
+
+    @property
+    def structure(self) -> Source:
         """Where the graph came from."""
-        if self.model.graph is not None:
-            return "graph"
-        return "module" if any(module.kind for module in self.model.modules.values()) else "name"
+        return self.model.structure
+
+    @property
+    def rebuilt(self) -> bool:
+        return self.model.graph is None
+
+    @cached_property
+    def layer_named(self) -> dict[str, Layer]:
+        return {layer.name: layer for layer in reversed(self.layers)}
+
+    @cached_property
+    def layer_at(self) -> dict[int, Layer]:
+        """The layer that each node applies."""
+        return {node: self.layers[i] for node, i in self.placement.uses.layer_at.items()}
+
+    @cached_property
+    def attentions(self) -> list[Attention]:
+        return [
+            Attention(node, *(None if i is None else self.layers[i] for i in sources))
+            for node, sources in self.placement.uses.attentions.items()
+        ]
+
+    @cached_property
+    def learning(self) -> list[Layer]:
+        """The layers that the network uses and, if it trains any, trains."""
+        used = [layer for layer in self.layers if layer.role is not Role.UNUSED]
+        if any(layer.tensor.trainable for layer in self.layers):
+            return [layer for layer in used if layer.tensor.trainable is not False]
+        return used
+
+    def next_layers(self, node: int) -> list[Layer]:
+        """The first layers on each path after a node."""
+        after = (i for i in self.topology.beyond(node) if i != node)
+        return [self.layer_at[i] for i in after if i in self.layer_at]
 
     def is_parameter(self, name: str) -> bool:
         """As opposed to a mask, a statistic or another buffer."""
@@ -70,27 +103,21 @@ class Facts:
         return trainable
 
     def is_fresh(self, name: str) -> bool:
-        """Whether training has left this weight or vector alone."""
-        if layer := self.layer_named.get(name):
-            return layer.state != "trained"
-        vector, sign = self.vectors.get(name), self.signs.get(name)
-        if vector and vector.layer:
-            return vector.layer.state != "trained" and (
-                sign is not Sign.MOVED or self.state == "fresh"
-            )
-        return self.state == "fresh" or (sign is Sign.EXACT and self.state == "mixed")
+        """Whether this tensor is judged as an initialization."""
+        return self.states[name] is not State.TRAINED
 
     @cached_property
     def _heads(self) -> dict[object, Layer]:
-        return {_values(x): x for x in self.layers if x.role == "head" and not x.stats.constant}
+        return {_values(x): x for x in self.layers if x.role is Role.HEAD and not x.stats.constant}
 
     def ties(self, name: str) -> list[str]:
         """Every name of this tensor, its own included."""
-        names = self.placement.aliases[self.tensors[name].identity]
+        names = self.placement.uses.aliases[self.tensors[name].identity]
         if self.model.format != "onnx":
             return names
         # An exporter merges whatever is equal; only a table and its head are really one.
-        pair = [n for n in names if (x := self.layer_named.get(n)) and x.role in ("token", "head")]
+        layers = filter(None, map(self.layer_named.get, names))
+        pair = [layer.name for layer in layers if layer.role in (Role.TOKEN, Role.HEAD)]
         return pair if name in pair and self.tied_head(self.layer_named[name]) else [name]
 
     def tied_head(self, table: Layer) -> Layer | None:
@@ -113,9 +140,9 @@ class Facts:
             if name in changed:
                 return changed[name]
             stats = self.layer_named[name].stats_of(label) if label else self.stats[name]
-            return Moments(stats.mean + (name in self.offsets), stats.std * stats.std).clipped()
+            return Moments(stats.mean, stats.std * stats.std).clipped()
 
-        return Flow(self.topology, self.placement, values, self.measured if measured else None)
+        return Flow(self.placement, values, self.measured if measured else {})
 
     @cached_property
     def predicted(self) -> Flow:
@@ -123,7 +150,7 @@ class Facts:
 
     @cached_property
     def flow(self) -> Flow:
-        """Measured where the probe ran, predicted elsewhere."""
+        """The signal at each node: measured where the probe ran, predicted elsewhere."""
         return self.propagate({}, measured=True) if self.measured else self.predicted
 
     @cached_property
@@ -132,20 +159,18 @@ class Facts:
         doubts: list[int | None] = []
         for index, node in enumerate(self.topology.nodes):
             earlier = next((doubts[i] for i in node.inputs if doubts[i] is not None), None)
-            unknown = node.op in (Op.OPAQUE, Op.POWER) and not self.topology.static[index]
+            unknown = (
+                isinstance(node.op, (ops.Opaque, ops.Power)) and not self.topology.static[index]
+            )
             own = index if unknown and earlier is None else earlier
-            doubts.append(None if node.op is Op.INDEX else own)
+            doubts.append(None if isinstance(node.op, ops.Index) else own)
         return doubts
 
     @cached_property
     def last_hidden(self) -> list[int]:
-        """The nodes that the heads read, and the outputs that come from no head."""
-        topology, found = self.topology, []
-        heads = [
-            layer.node for layer in self.layers if layer.role == "head" and layer.node is not None
-        ]
-        for index in heads:
-            found += [i for i in topology.nodes[index].inputs if not topology.static[i]]
-        if not heads:
-            found += [i for i in topology.outputs if topology.nodes[i].op is not Op.INDEX]
-        return [index for index in dict.fromkeys(found) if not topology.static[index]]
+        """The nodes that the heads read or, in a model without a head, its outputs."""
+        nodes, static = self.topology.nodes, self.topology.static
+        heads = [x.node for x in self.layers if x.role is Role.HEAD and x.node is not None]
+        outputs = [i for i in self.topology.outputs if not isinstance(nodes[i].op, ops.Index)]
+        found = [i for head in heads for i in nodes[head].inputs] if heads else outputs
+        return [index for index in dict.fromkeys(found) if not static[index]]

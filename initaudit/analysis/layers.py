@@ -1,66 +1,126 @@
-"""Layers and vectors: a tensor together with its place in the network."""
+"""Layers and vectors: a tensor together with its place in the network, its values and its state."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum, auto
 from typing import NamedTuple
 
-from initaudit.analysis.activations import LINEAR, Activation
+from initaudit.analysis.activations import Activation
 from initaudit.analysis.topology import Ahead
+from initaudit.model.ops import Source
 from initaudit.model.tensor import Tensor
+from initaudit.statistics.distribution import Distribution
 from initaudit.statistics.spectrum import Spectrum
-from initaudit.statistics.summary import Matrix, Stats
+from initaudit.statistics.summary import Lines, Matrix, Stats
 from initaudit.statistics.sums import Part
 
 
-class Layer:
-    """A weight matrix, kernel or table. ``placement`` sets its place, later steps the rest."""
+class Kind(StrEnum):
+    LINEAR = auto()
+    CONV = auto()
+    DEPTHWISE = auto()
+    TRANSPOSED_CONV = auto()
+    EMBEDDING = auto()
+    RECURRENT = auto()
 
-    #: "hidden", "head", "branch_end", "query", "key", "value", "qkv", "adapter", "router",
-    #: "token", "position" or "unused".
-    role = "hidden"
+
+class Role(StrEnum):
+    HIDDEN = auto()
+    HEAD = auto()
+    #: The last layer of a residual branch.
+    BRANCH_END = auto()
+    QUERY = auto()
+    KEY = auto()
+    VALUE = auto()
+    QKV = auto()
+    ADAPTER = auto()
+    ROUTER = auto()
+    TOKEN = auto()
+    POSITION = auto()
+    UNUSED = auto()
+
+
+class VectorRole(StrEnum):
+    BIAS = auto()
+    #: A norm's factor and addend.
+    GAIN = auto()
+    SHIFT = auto()
+    #: A factor that follows no norm, such as LayerScale.
+    SCALE = auto()
+
+
+class State(StrEnum):
+    """Where values come from. Only a model is ``MIXED``; only a layer is one of the last three."""
+
+    FRESH = auto()
+    TRAINED = auto()
+    #: A draw does not explain all of it, and no test shows training.
+    UNKNOWN = auto()
+    MIXED = auto()
+    CONSTANT = auto()
+    #: A fixed table or kernel.
+    STRUCTURED = auto()
+    CORRUPT = auto()
+
+
+ATTENTION_SLOTS = (Role.QUERY, Role.KEY, Role.VALUE)
+#: The states that are judged as an initialization.
+INITIAL = (State.FRESH, State.UNKNOWN)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Place:
+    """What the graph says of a weight matrix, kernel or table."""
+
+    name: str
+    tensor: Tensor
+    kind: Kind
+    role: Role
+    fan_in: int
+    fan_out: int
     #: Whether the stored rows are inputs, as in (in, out) layouts and transposed convolutions.
-    inputs_first = False
-    groups = 1
-    #: Positions in the kernel.
-    taps = 1
+    inputs_first: bool
+    groups: int
+    #: The number of positions in the kernel.
+    taps: int
     #: A norm is applied to the weight itself, so its stored scale means nothing.
-    standardized = False
+    standardized: bool
     #: A constant factor that the forward pass applies to the weight or its output.
-    multiplier = 1.0
-    activation: Activation = LINEAR
-    activation_source = "graph"
+    multiplier: float
+    activation: Activation
+    activation_source: Source
     #: The std times the root of the fan-in that the settings ask for.
-    declared_gain: float | None = None
+    declared_gain: float | None
     #: The node that applies the weight, and the one that holds its output, bias included.
-    node: int | None = None
-    output: int | None = None
-    ahead = Ahead()
-    stats: Stats
-    #: "fresh", "trained", "constant", "structured" or "corrupt".
-    state = "fresh"
-    #: What the values look like: a member of ``analysis.distribution.Distribution``.
-    distribution = "random"
-    scheme: str | None = None
-
-    def __init__(self, name: str, tensor: Tensor, kind: str, fan_in: int, fan_out: int) -> None:
-        self.name, self.tensor = name, tensor
-        #: "linear", "conv", "depthwise", "transposed_conv", "embedding" or "recurrent".
-        self.kind = kind
-        self.fan_in, self.fan_out = max(fan_in, 1), max(fan_out, 1)
-        self.biases: list[str] = []
-        #: One part, or one for each gate, expert or piece of a fused matrix.
-        self.parts: tuple[Part, ...] = ()
-        self.part_stats: list[Stats] = []
-        #: By part, where the exact spectrum was computed.
-        self.spectra: dict[int, Spectrum] = {}
+    node: int | None
+    output: int | None
+    ahead: Ahead
+    biases: tuple[str, ...]
+    #: One part, or one for each gate, expert or piece of a fused matrix.
+    parts: tuple[Part, ...]
 
     def __repr__(self) -> str:
         return f"Layer({self.name!r}, {self.kind}, {self.role}, {self.activation.name})"
 
-    @property
-    def fresh(self) -> bool:
-        return self.state == "fresh"
+    def part(self, label: str) -> int | None:
+        """The index of the part with this label."""
+        return next((i for i, part in enumerate(self.parts) if part.label == label), None)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Weights(Place):
+    """The same, with what its values say by themselves."""
+
+    stats: Stats
+    part_stats: Sequence[Stats]
+    #: By part, where the exact spectrum was computed.
+    spectra: Mapping[int, Spectrum]
+    distribution: Distribution
+    #: Whether it has outliers, and is an independent draw without them.
+    random_bulk: bool = field(default=False, kw_only=True)
 
     @property
     def gain(self) -> float:
@@ -69,33 +129,65 @@ class Layer:
 
     @property
     def matrices(self) -> list[Matrix]:
-        """Of the parts that hold more than one value."""
+        """The sketches of the parts that hold more than one value."""
         return [s.matrix for s in self.part_stats if s.matrix is not None and not s.constant]
 
-    def part(self, label: str) -> int | None:
-        """The index of the part with this label."""
-        return next((i for i, part in enumerate(self.parts) if part.label == label), None)
+    def units(self, matrix: Matrix) -> Lines:
+        """The lines of one of its matrices that are the output units."""
+        return matrix.columns if self.inputs_first else matrix.rows
 
     def stats_of(self, label: str) -> Stats:
-        """Of the part with this label, or else of the whole."""
+        """The statistics of the part with this label, or else of the whole."""
         index = self.part(label)
         return self.stats if index is None else self.part_stats[index]
 
 
-class Vector(NamedTuple):
-    """A tensor that is added to a signal, or multiplies it, channel by channel."""
+@dataclass(frozen=True, eq=False, repr=False)
+class Layer(Weights):
+    """The same, with what the whole model says of it."""
 
-    name: str
-    #: "bias", "gain" and "shift" (of a norm), or "scale" (LayerScale and the like).
-    role: str
+    state: State
+    #: The known scheme that explains its std, unless it is trained.
+    scheme: str | None
+
+    @property
+    def fresh(self) -> bool:
+        """Whether it is judged as a random initialization."""
+        return self.state in INITIAL
+
+
+class VectorPlace(NamedTuple):
+    """What the graph says of a tensor that shifts or scales a signal, channel by channel."""
+
+    role: VectorRole
     #: The node that applies it.
     node: int
-    #: The layer that a bias belongs to.
-    layer: Layer | None = None
-    #: For a gain, what the forward pass adds to it first.
+    #: What the forward pass adds to a gain first.
     offset: float = 0.0
-    #: For a gain, the shift of the same norm.
+    #: The shift of a gain's norm.
     partner: str | None = None
+
+
+class Vector(NamedTuple):
+    """The same, with its values and state."""
+
+    name: str
+    role: VectorRole
+    node: int
+    offset: float
+    stats: Stats
+    state: State
+    #: The layer that a bias belongs to.
+    layer: Layer | None
+
+    @property
+    def multiplies(self) -> bool:
+        return self.role in (VectorRole.GAIN, VectorRole.SCALE)
+
+    @property
+    def neutral(self) -> float:
+        """The stored value that leaves the signal as it is."""
+        return 1 - self.offset if self.multiplies else 0.0
 
 
 class Attention(NamedTuple):

@@ -1,144 +1,160 @@
-"""The steps from a model to its facts."""
+"""The steps from a model to its facts. Each step makes its results whole, and changes no input."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import replace
 
 from initaudit.analysis import ranks
-from initaudit.analysis.alignment import aligned
+from initaudit.analysis.activations import Elementwise, named
+from initaudit.analysis.declared import declared_states
 from initaudit.analysis.facts import Facts
-from initaudit.analysis.layers import Layer
+from initaudit.analysis.layers import INITIAL, Layer, State, Vector, Weights
 from initaudit.analysis.lowering import lower
+from initaudit.analysis.placement import Placement
 from initaudit.analysis.reparametrized import fold
 from initaudit.analysis.schemes import closest_scheme
-from initaudit.analysis.state import Sign, assign_states, read_signs, saw_training, uniform_edge
+from initaudit.analysis.state import Training
+from initaudit.analysis.topology import Topology
 from initaudit.model.graph import Graph
-from initaudit.model.hints import Hints
+from initaudit.model.guesses import Guess, Guesses
+from initaudit.model.hints import Hints, lookup
+from initaudit.model.measurements import Measured
 from initaudit.model.network import Model
+from initaudit.model.ops import Source
 from initaudit.model.tensor import Tensor
-from initaudit.statistics.distribution import Distribution, distribution
-from initaudit.statistics.scan import Progress, Request, Scanner, scan
-from initaudit.statistics.spectrum import Spectrum
+from initaudit.statistics.distribution import Bulk, Distribution, of_parts
+from initaudit.statistics.memory import Memory
+from initaudit.statistics.scan import Request
 from initaudit.statistics.summary import Stats, combine
 from initaudit.statistics.sums import whole
 
-_PLAIN = (Distribution.RANDOM, Distribution.ORTHOGONAL)
-_ODDEST_FIRST = (*(texture for texture in Distribution if texture not in _PLAIN), *_PLAIN)
+
+def place(
+    model: Model, tensors: Mapping[str, Tensor], hints: Hints, guesses: Guesses
+) -> tuple[Placement, dict[int, Measured]]:
+    """Each tensor's place in the lowered graph, and the measurements under that graph's ids."""
+    graph, measured = model.graph, model.measurements.nodes if model.measurements else {}
+    if graph is None:
+        from initaudit.rebuild.graph import rebuild
+
+        graph = rebuild(model, tensors, hints, guesses)
+    graph, measured = lower(graph, tensors, measured)
+    placement = Placement(Topology(graph), tensors, hints, model.structure)
+    if not hints.activations:
+        return placement, measured
+    # Only a first placement tells which node a declared activation stands for.
+    nodes = list(graph.nodes)
+    for layer in placement.places:
+        declared, index = lookup(layer.name, hints.activations), layer.ahead.activation
+        if declared and index is not None:
+            nodes[index] = nodes[index]._replace(op=Elementwise(named(declared), Source.USER))
+    topology = Topology(Graph(nodes, graph.outputs))
+    return Placement(topology, tensors, hints, model.structure), measured
 
 
-class Memory:
-    """A ``Scanner`` that reads each tensor once, however often the model is analysed."""
-
-    def __init__(self, scanner: Scanner = scan) -> None:
-        self._scanner = scanner
-        self._known: dict[object, list[Stats]] = {}
-        self.spectra: dict[object, dict[int, Spectrum]] = {}
-
-    def __call__(self, requests: Sequence[Request], progress: Progress | None) -> list[list[Stats]]:
-        keys = [(tensor.identity, parts) for tensor, parts in requests]
-        for key, (tensor, parts) in zip(keys, requests, strict=True):
-            base, factor = tensor.multiple_of or (None, 1.0)
-            if base is not None and (known := self._known.get((base.identity, parts))):
-                self._known.setdefault(key, [stats.times(factor) for stats in known])
-        new = {
-            key: request
-            for key, request in zip(keys, requests, strict=True)
-            if key not in self._known
-        }
-        self._known |= zip(
-            new, self._scanner(list(new.values()), progress) if new else (), strict=True
+def _scan(
+    placement: Placement, others: list[Tensor], memory: Memory
+) -> tuple[list[Weights], list[Stats]]:
+    """The layers with their values, and the statistics of the other tensors."""
+    places = placement.places
+    tied = {layer.tensor.identity: layer.parts for layer in places}
+    requests = [Request(layer.tensor, layer.parts) for layer in places]
+    requests += [Request(x, tied.get(x.identity) or (whole(x),)) for x in others]
+    found = memory.stats(requests)
+    layers = [
+        Weights(
+            **vars(x),
+            stats=combine(parts),
+            part_stats=parts,
+            spectra={},
+            distribution=of_parts(parts, {}),
         )
-        return [self._known[key] for key in keys]
+        for x, parts in zip(places, found, strict=False)
+    ]
+    return _with_bulks(layers, memory), [combine(parts) for parts in found[len(places) :]]
 
 
-def _graph(model: Model, tensors: Mapping[str, Tensor], hints: Hints, residual: bool) -> Graph:
-    if model.graph is not None:
-        return model.graph
-    from initaudit.rebuild import rebuild
-
-    return rebuild(model, {name: tensor.shape for name, tensor in tensors.items()}, hints, residual)
-
-
-def _take_statistics(facts: Facts, memory: Memory, progress: Progress | None) -> None:
-    plain = {name: t for name, t in facts.tensors.items() if name not in facts.layer_named}
-    tied = {layer.tensor.identity: layer.parts for layer in facts.layers}
-    requests = [Request(layer.tensor, layer.parts) for layer in facts.layers]
-    for tensor in (*plain.values(), *facts.model.extras.values()):
-        requests.append(Request(tensor, tied.get(tensor.identity) or (whole(tensor),)))
-    results = iter(memory(requests, progress))
-    for layer in facts.layers:
-        layer.part_stats = next(results)
-        layer.stats = facts.stats[layer.name] = combine(layer.part_stats)
-        layer.spectra = memory.spectra.setdefault((layer.tensor.identity, layer.parts), {})
-    facts.stats |= {name: combine(next(results)) for name in plain}
-    facts.extra_stats = {name: combine(next(results)) for name in facts.model.extras}
+def _with_bulks(layers: list[Weights], memory: Memory) -> list[Weights]:
+    """Layers with outliers are read again without them, until one shows that it was trained."""
+    drawn = set()
+    outlying = [layer for layer in layers if layer.distribution is Distribution.OUTLIERS]
+    for layer in sorted(outlying, key=lambda layer: layer.tensor.size):
+        (parts,) = memory.stats([Request(Bulk(layer.tensor, layer.stats), layer.parts)])
+        if of_parts(parts, {}) is not Distribution.RANDOM:
+            break
+        drawn.add(layer)
+    return [replace(layer, random_bulk=True) if layer in drawn else layer for layer in layers]
 
 
-def _set_texture(layer: Layer) -> None:
-    """That of its oddest part. A part of zeros, such as a zero query, says nothing of the rest."""
-    found = {distribution(stats, layer.spectra.get(i)) for i, stats in enumerate(layer.part_stats)}
-    found = found - {Distribution.CONSTANT} or found
-    layer.distribution = min(found, key=_ODDEST_FIRST.index)
-
-
-def _judge_state(facts: Facts) -> None:
-    def judge() -> bool:
-        for layer in facts.layers:
-            _set_texture(layer)
-        facts.signs = read_signs(facts.vectors, facts.stats, facts.tensors)
-        return saw_training(facts.layers, facts.signs, facts.model.steps)
-
-    trained = judge()
-    known = sum(len(layer.spectra) for layer in facts.layers)
-    if facts.hints.exact_rank:
-        ranks.compute_spectra(facts.layers, math.inf, math.inf)
-    elif not known:
-        ranks.compute_spectra(facts.layers, ranks.TRAINED_BUDGET)
-    if sum(len(layer.spectra) for layer in facts.layers) > known:
-        trained = judge()
-    if not trained and any(map(ranks.in_doubt, facts.layers)):
-        ranks.compute_spectra(facts.layers, ranks.FRESH_BUDGET)
-        trained = judge()
-    if (
-        not trained
-        and Sign.EXACT not in facts.signs.values()
-        and not any(uniform_edge(x.stats) for x in facts.layers[-1:])
-    ):
-        trained = aligned(facts)
-    for layer in facts.layers:
-        layer.scheme = closest_scheme(layer)
-    gains = [facts.stats[name] for name, vector in facts.vectors.items() if vector.role == "gain"]
-    facts.state = assign_states(facts.layers, facts.vectors, facts.signs, gains, trained)
-
-
-def _assume_offset_gains(facts: Facts) -> None:
-    """Without a graph, shiftless norms that are mostly zero are taken to store gain minus one."""
-    gains = [v for v in facts.vectors.values() if v.role == "gain" and not (v.partner or v.offset)]
-    zeros = [vector for vector in gains if facts.stats[vector.name].zero]
-    if facts.structure != "graph" and 2 * len(zeros) > len(gains):
-        facts.offsets = {vector.name for vector in zeros}
-        facts.vectors |= {vector.name: vector._replace(offset=1.0) for vector in zeros}
-
-
-def place(model: Model, hints: Hints, residual: bool = True) -> Facts:
-    """The facts that need no values: the graph, and each tensor's place in it."""
-    tensors = fold(model.tensors)
-    measured = model.measurements.nodes if model.measurements and model.graph else {}
-    graph = _graph(model, tensors, hints, residual)
-    return Facts(model, hints, tensors, *lower(graph, tensors, measured))
+def _with_spectra(layers: list[Weights], memory: Memory, budget: float) -> list[Weights]:
+    share = math.inf if budget == math.inf else ranks.LOW_SHARE
+    found = ranks.spectra(layers, memory, budget, share)
+    return [
+        replace(x, spectra=found[x], distribution=of_parts(x.part_stats, found[x]))
+        if x in found
+        else x
+        for x in layers
+    ]
 
 
 def analyse(
     model: Model,
     hints: Hints = Hints(),  # noqa: B008
-    progress: Progress | None = None,
-    scanner: Scanner = scan,
-    residual: bool = True,
+    memory: Memory | None = None,
+    overturned: Guess | None = None,
 ) -> Facts:
-    """``residual`` says whether blocks that only look residual are taken to be so."""
-    facts = place(model, hints, residual)
-    _take_statistics(facts, scanner if isinstance(scanner, Memory) else Memory(scanner), progress)
-    _assume_offset_gains(facts)
-    _judge_state(facts)
-    return facts
+    """``overturned`` is a guess about a rebuilt graph that is to be made the other way."""
+    memory, tensors, guesses = memory or Memory(), fold(model.tensors), Guesses(overturned)
+    declared = declared_states(model, tensors, hints)
+    placement, measured = place(model, tensors, hints, guesses)
+
+    placed = {layer.name for layer in placement.places}
+    plain = [name for name in tensors if name not in placed]
+    scanned, found = _scan(
+        placement, [*map(tensors.__getitem__, plain), *model.extras.values()], memory
+    )
+    stats = {layer.name: layer.stats for layer in scanned} | dict(zip(plain, found, strict=False))
+    extra_stats = dict(zip(model.extras, found[len(plain) :], strict=True))
+
+    # An exact low rank is a fault, and no sign of training, so the spectra come before the state.
+    weights = _with_spectra(scanned, memory, math.inf if hints.exact_rank else ranks.TRAINED_BUDGET)
+    training = Training(weights, placement, stats, model.steps)
+    unsettled = (x for x in weights if not x.spectra.keys() >= {*ranks.in_doubt(x)})
+    if any(training.of_layer(x, declared.get(x.name)) in INITIAL for x in unsettled):
+        weights = _with_spectra(scanned, memory, ranks.FRESH_BUDGET)
+        training = Training(weights, placement, stats, model.steps)
+
+    states = [training.of_layer(x, declared.get(x.name)) for x in weights]
+    layers = [
+        Layer(**vars(x), state=state, scheme=closest_scheme(x) if state in INITIAL else None)
+        for x, state in zip(weights, states, strict=True)
+    ]
+    state = training.of_model(states)
+    owners = {name: layer for layer in layers for name in layer.biases}
+    vectors = {}
+    for name, (role, node, offset, _) in placement.uses.vectors.items():
+        owner = owners.get(name)
+        own = declared.get(name) or training.of_vector(name, owner.state if owner else None, state)
+        vectors[name] = Vector(name, role, node, offset, stats[name], own, owner)
+    named_states: dict[str, State] = dict.fromkeys(
+        plain, State.TRAINED if state is State.MIXED else state
+    )
+    named_states |= declared
+    named_states |= {x.name: x.state for x in vectors.values()} | {x.name: x.state for x in layers}
+    return Facts(
+        model=model,
+        hints=hints,
+        memory=memory,
+        guesses=guesses,
+        placement=placement,
+        measured=measured,
+        tensors=tensors,
+        stats=stats,
+        extra_stats=extra_stats,
+        layers=layers,
+        vectors=vectors,
+        states=named_states,
+        state=state,
+    )

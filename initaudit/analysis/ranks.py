@@ -1,12 +1,13 @@
-"""Chooses the matrices whose exact spectrum is worth its cost, and computes it."""
+"""Chooses the matrices whose exact spectrum is worth its cost."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
-from initaudit.analysis.layers import Layer
-from initaudit.statistics.spectrum import cost, spectrum
-from initaudit.statistics.threads import run_all
+from initaudit.analysis.layers import Weights
+from initaudit.statistics.memory import Memory
+from initaudit.statistics.spectrum import Spectrum
+from initaudit.statistics.summary import Matrix
 
 #: An effective rank below this share of the smaller dimension is low.
 LOW_SHARE = 1 / 3
@@ -18,44 +19,28 @@ TRAINED_BUDGET = 3e8
 FRESH_BUDGET = 2e12
 
 
-def rank_at_least(layer: Layer, index: int) -> float | None:
-    """A lower bound on the effective rank of one part."""
-    matrix = layer.part_stats[index].matrix
-    if matrix is None:
-        return None
-    exact = layer.spectra.get(index)
-    bound = BOUND_MARGIN * matrix.rank_bound
-    return min(bound, exact.effective_rank) if exact else bound
+def rank_at_least(matrix: Matrix) -> float:
+    """A lower bound on the effective rank."""
+    return BOUND_MARGIN * matrix.rank_bound
 
 
-def in_doubt(layer: Layer, share: float = LOW_SHARE) -> list[int]:
-    """The parts that the bound does not clear and whose spectrum is still unknown."""
+def in_doubt(layer: Weights, share: float = LOW_SHARE) -> list[int]:
+    """The parts that the bound does not clear."""
     return [
         index
         for index, stats in enumerate(layer.part_stats)
-        if stats.matrix is not None
-        and not (stats.nans or stats.infinities or index in layer.spectra)
-        and BOUND_MARGIN * stats.matrix.rank_bound < share * stats.matrix.side
+        if stats.matrix and stats.finite and rank_at_least(stats.matrix) < share * stats.matrix.side
     ]
 
 
-def compute_spectra(layers: Sequence[Layer], budget: float, share: float = LOW_SHARE) -> None:
-    """Fill ``spectra`` for the parts in doubt, the cheapest first, within the budget."""
-    twins: dict[object, list[tuple[Layer, int]]] = {}
-    for layer in layers:
-        for index in in_doubt(layer, share):
-            twins.setdefault((layer.tensor.identity, layer.parts[index]), []).append((layer, index))
-    chosen = []
-    for uses in sorted(twins.values(), key=lambda uses: cost(uses[0][0].parts[uses[0][1]])):
-        budget -= cost(uses[0][0].parts[uses[0][1]])
-        if budget < 0:
-            break
-        chosen.append(uses)
-
-    def work(uses: list[tuple[Layer, int]]) -> None:
-        layer, index = uses[0]
-        found = spectrum(layer.tensor, layer.parts[index], layer.part_stats[index].peak)
-        for layer, index in uses:
-            layer.spectra[index] = found
-
-    run_all(work, chosen[::-1])
+def spectra(
+    layers: Iterable[Weights], memory: Memory, budget: float, share: float = LOW_SHARE
+) -> dict[Weights, dict[int, Spectrum]]:
+    """By layer and part, the spectra of the parts in doubt that the budget covers."""
+    wanted = [(layer, index) for layer in layers for index in in_doubt(layer, share)]
+    blocks = [(x.tensor, x.parts[index], x.part_stats[index].peak) for x, index in wanted]
+    found: dict[Weights, dict[int, Spectrum]] = {}
+    for (layer, index), spectrum in zip(wanted, memory.spectra(blocks, budget), strict=True):
+        if spectrum:
+            found.setdefault(layer, {})[index] = spectrum
+    return found

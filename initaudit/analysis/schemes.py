@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from initaudit.analysis.layers import Layer
+from initaudit.analysis.layers import Kind, Place, Role, Weights
 from initaudit.statistics.distribution import Distribution
 
 #: Schemes that a recipe can name.
@@ -17,10 +17,12 @@ DECLARABLE = (
     "xavier_normal",
     "xavier_uniform",
 )
-#: Fixed stds that people choose whatever the fan.
+#: Fixed stds that people choose whatever the fan. They name a draw, and never prove one.
 COMMON_STDS = (0.02, 0.01, 1.0, 0.1, 0.05, 0.001)
 #: Kurtosis is 1.8 for uniform values, 2.4 for a truncated and 3 for a full normal.
 UNIFORM_KURTOSIS = 2.1
+#: ELU lies above this gain at 1.28. Softplus and SELU, which LeCun's scale suits, lie below it.
+RECTIFYING_GAIN = 1.15
 RELU_GAIN = math.sqrt(2)
 
 
@@ -33,18 +35,18 @@ def near(std: float, target: float, size: int, floor: float = 0.03, sigmas: floa
     return std > 0 and target > 0 and abs(math.log(std / target)) <= tolerance(size, floor, sigmas)
 
 
-def stored_fans(layer: Layer) -> tuple[int, int]:
+def stored_fans(layer: Place) -> tuple[int, int]:
     """Fans as ``torch.nn.init`` reads them off the shape, blind to groups, strides and layout."""
     shape, size = layer.tensor.shape, layer.tensor.size
     return size // shape[0], size // shape[1]
 
 
-def rectifies(layer: Layer) -> bool:
+def rectifies(layer: Place) -> bool:
     """Whether its activation is of ReLU's family, and so calls for He's gain."""
     return (
         layer.activation.slope is None
         and not layer.activation.bounded
-        and layer.activation.gain > 1.15
+        and layer.activation.gain > RECTIFYING_GAIN
     )
 
 
@@ -57,24 +59,24 @@ def scheme_std(scheme: str, fan_in: int, fan_out: int, gain: float = RELU_GAIN) 
     return {"lecun": 1.0, "pytorch_default": 3**-0.5}.get(scheme, gain) / math.sqrt(fan_in)
 
 
-def declared_stds(scheme: str, layer: Layer) -> list[float]:
+def declared_stds(scheme: str, layer: Place) -> list[float]:
     """What a scheme may give this layer, by its true fans or by torch's; the true one first."""
     gains = [layer.activation.gain, RELU_GAIN] if rectifies(layer) else [RELU_GAIN]
-    fans = [(layer.fan_in, layer.fan_out), stored_fans(layer)][layer.kind == "embedding" :]
-    if layer.kind == "recurrent" and scheme == "pytorch_default":
+    fans = [(layer.fan_in, layer.fan_out), stored_fans(layer)][layer.kind is Kind.EMBEDDING :]
+    if layer.kind is Kind.RECURRENT and scheme == "pytorch_default":
         fans = [(layer.fan_out, layer.fan_out)]
     return [scheme_std(scheme, *pair, gain) for pair in fans for gain in gains]
 
 
-def expected_std(layer: Layer) -> float:
+def expected_std(layer: Place) -> float:
     """The std that passes a unit signal on at unit size."""
     if layer.declared_gain is not None:
         return layer.declared_gain / math.sqrt(layer.fan_in)
-    gain = 1.0 if layer.role == "head" and not rectifies(layer) else layer.activation.gain
+    gain = 1.0 if layer.role is Role.HEAD and not rectifies(layer) else layer.activation.gain
     return gain / math.sqrt(layer.fan_in) / layer.multiplier
 
 
-def suitable_stds(layer: Layer) -> list[float]:
+def suitable_stds(layer: Weights) -> list[float]:
     """Every textbook choice for its activation."""
     expected = expected_std(layer)
     if layer.declared_gain is not None:
@@ -94,7 +96,7 @@ def suitable_stds(layer: Layer) -> list[float]:
     return [unit * gain * mode for gain in gains.get(layer.activation.name, (1,)) for mode in modes]
 
 
-def closest_scheme(layer: Layer) -> str | None:
+def closest_scheme(layer: Weights) -> str | None:
     """The known scheme that explains a fresh layer's std, if one does."""
     stats = layer.stats
     if layer.distribution is Distribution.ORTHOGONAL:
@@ -115,7 +117,7 @@ def closest_scheme(layer: Layer) -> str | None:
         candidates += [(name, scheme_std(name, fan_in, fan_out)) for name in names]
     if rectifies(layer):
         candidates.append((f"he_{form}", expected_std(layer)))
-    if layer.kind == "recurrent" and form == "uniform":
+    if layer.kind is Kind.RECURRENT and form == "uniform":
         candidates.insert(0, ("pytorch_default", scheme_std("pytorch_default", layer.fan_out, 1)))
     candidates += [
         (f"he_{form}", RELU_GAIN / math.sqrt(fan)) for fan in (layer.fan_out, stored_fans(layer)[1])

@@ -6,12 +6,15 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
+from initaudit.analysis.activations import Activation, Elementwise
+from initaudit.model import ops
 from initaudit.model.functions import ACTIVATIONS
-from initaudit.model.graph import Graph, Op
+from initaudit.model.graph import Graph
 
-WEIGHTED = (Op.LINEAR, Op.MATMUL, Op.CONV, Op.EMBEDDING, Op.RECURRENT)
-ARITHMETIC = (Op.ADD, Op.SUBTRACT, Op.MULTIPLY, Op.DIVIDE)
-_CARRIERS = (Op.DROPOUT, Op.MOVE, Op.SLICE, Op.POOL, Op.CONCAT, Op.SELECT)
+SOURCES = (ops.Input, ops.Index)
+_WEIGHTED = (ops.Product, ops.Embedding, ops.Recurrent)
+_ARITHMETIC = (ops.Add, ops.Subtract, ops.Multiply, ops.Divide)
+_CARRIERS = (ops.Dropout, ops.Move, ops.Slice, ops.Pool, ops.Concat, ops.Select)
 #: Bounds each local search, which keeps the whole analysis linear in the graph.
 REACH = 64
 
@@ -23,7 +26,7 @@ class Ahead(NamedTuple):
     activation: int | None = None
     past_sum: bool = False
     #: The kind of norm that every use of it goes straight into.
-    norm: str | None = None
+    norm: ops.NormKind | None = None
     #: A norm undoes its scale on every path, at once or after more layers.
     cancelled: bool = False
     #: A skip connection bypasses it.
@@ -51,45 +54,48 @@ class Topology:
             for source in dict.fromkeys(node.inputs):
                 self.consumers[source].append(index)
             live = [i for i in node.inputs if not self.static[i]]
-            self.static.append(not live and node.op not in (Op.INPUT, Op.INDEX))
+            self.static.append(not live and not isinstance(node.op, SOURCES))
             depths.append(min((depths[i] for i in live), default=0) + self.is_layer(index))
-            if node.op is Op.ADD and len(live) == 2 and depths[live[0]] != depths[live[1]]:
+            if isinstance(node.op, ops.Add) and len({depths[i] for i in live}) == 2:
                 self.branches[index] = max(live, key=depths.__getitem__)
-            elif node.op is Op.ATTENTION:
+            elif isinstance(node.op, ops.Attention):
                 # Cross-attention must not make a deep decoder look shallow, or the reverse.
                 depths[-1] = depths[node.inputs[0]] + 1
 
     def weight_of(self, index: int) -> int | None:
         """The operand of a layer's node that holds its weight."""
         node = self.nodes[index]
-        if node.op not in WEIGHTED:
+        if not isinstance(node.op, _WEIGHTED):
             return None
         if self.static[node.inputs[1]]:
             return node.inputs[1]
-        return node.inputs[0] if node.op is Op.MATMUL and self.static[node.inputs[0]] else None
+        on_the_left = isinstance(node.op, ops.MatMul) and self.static[node.inputs[0]]
+        return node.inputs[0] if on_the_left else None
 
     def is_layer(self, index: int) -> bool:
         return self.weight_of(index) is not None
 
-    def is_activation(self, index: int) -> bool:
-        node = self.nodes[index]
-        return node.op is Op.FUNCTION and node.attrs["activation"].name in ACTIVATIONS
+    def function(self, index: int) -> Activation | None:
+        """The elementwise function that the node applies, if it is one."""
+        op = self.nodes[index].op
+        return op.activation if isinstance(op, Elementwise) else None
 
     def carries(self, index: int) -> bool:
         """Whether the node only moves, averages, shifts or scales one signal."""
-        node = self.nodes[index]
-        if node.op is Op.FUNCTION:
-            return node.attrs["activation"].slope is not None
-        if node.op in ARITHMETIC:
-            return any(self.static[i] for i in node.inputs)
-        return node.op in _CARRIERS or (node.op is Op.REDUCE and node.attrs["kind"] == "mean")
+        op, inputs, *_ = self.nodes[index]
+        if isinstance(op, Elementwise):
+            return op.activation.slope is not None
+        if isinstance(op, _ARITHMETIC):
+            return any(self.static[i] for i in inputs)
+        averages = isinstance(op, ops.Reduce) and op.kind is ops.Reduction.MEAN
+        return averages or isinstance(op, _CARRIERS)
 
     def joined(self, index: int) -> int:
         """The last node of the scales and sums that follow this one without a fork."""
         for _ in range(REACH):
             users = self.consumers[index]
             if len(users) != 1 or not (
-                self.nodes[users[0]].op in (Op.ADD, Op.CONCAT) or self.carries(users[0])
+                isinstance(self.nodes[users[0]].op, ops.Add) or self.carries(users[0])
             ):
                 break
             index = users[0]
@@ -114,33 +120,35 @@ class Topology:
         """The node and those after it, nearest first, up to and including the next layers."""
         return self._search(index, forward=True)
 
+    def ancestors(self, index: int) -> set[int]:
+        """The node and all that it depends on."""
+        found = {index}
+        for earlier in range(index, -1, -1):
+            if earlier in found:
+                found.update(self.nodes[earlier].inputs)
+        return found
+
     def _through(self, source: int, user: int, later: Ahead) -> Ahead:
         node = self.nodes[user]
         if self.carries(user):
             return later
-        if node.op is Op.NORM:
-            return later._replace(norm=node.attrs["kind"], cancelled=True)
+        if isinstance(node.op, ops.Norm):
+            return later._replace(norm=node.op.kind, cancelled=True)
         is_branch = self.branches.get(user) == source
         base = Ahead(
             bypassed=is_branch or later.bypassed,
-            ends=user if is_branch else later.ends if node.op is Op.ADD else None,
+            ends=user if is_branch else later.ends if isinstance(node.op, ops.Add) else None,
             branch=user if is_branch else later.branch,
             hidden=later.hidden or self.is_layer(user),
         )
         if self.is_layer(user):
             return base._replace(cancelled=later.cancelled)
-        if self.is_activation(user):
-            rectifies = not node.attrs["activation"].bounded
-            return base._replace(
-                activation=user, cancelled=later.cancelled and rectifies, ends=later.ends
-            )
-        if node.op is Op.ADD and len(self.consumers[user]) == 1 and not later.past_sum:
+        if (function := self.function(user)) and function.name in ACTIVATIONS:
+            cancelled = later.cancelled and not function.bounded
+            return base._replace(activation=user, cancelled=cancelled, ends=later.ends)
+        if isinstance(node.op, ops.Add) and len(self.consumers[user]) == 1 and not later.past_sum:
             base = base._replace(activation=later.activation, past_sum=True)
-        if (
-            node.op in (Op.ADD, Op.MULTIPLY, Op.REDUCE)
-            and not is_branch
-            and user not in self.branches
-        ):
+        if isinstance(node.op, (ops.Add, ops.Multiply, ops.Reduce)) and user not in self.branches:
             return base._replace(ends=later.ends)
         return base
 
@@ -157,7 +165,7 @@ class Topology:
             paths = [
                 self._through(index, user, ahead[user])
                 for user in self.consumers[index]
-                if self.nodes[user].op is not Op.INDEX
+                if not isinstance(self.nodes[user].op, ops.Index)
             ]
             if len(paths) == 1:
                 ahead[index] = paths[0]

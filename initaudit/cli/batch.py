@@ -67,23 +67,29 @@ class Batch:
             ignore=flags.ignore,
             fail_on=flags.fail_on,
             activation=flags.activation,
+            structure=flags.structure,
+            fresh=flags.fresh,
+            pretrained=flags.pretrained,
             precision=flags.precision,
             exact_rank=flags.exact_rank or None,
+        )
+        self._files = outputs.destinations(flags)
+        self._accepts = (
+            outputs.open_baseline(flags.write_baseline) if flags.write_baseline else None
         )
         self._auditor = Auditor(
             self._projects,
             arguments,
-            baseline=False if flags.write_baseline else flags.baseline or True,
+            baseline=True if flags.write_baseline else flags.baseline or True,
             compare=Subject(flags.compare) if flags.compare else None,
             details=flags.output_format == "html",
             progress=self._progress,
+            accepts=self._accepts,
         )
 
     def run(self) -> int:
         """Audit, write every output, and return the exit status."""
         flags = self._flags
-        files = outputs.destinations(flags)
-        baseline = outputs.open_baseline(flags.write_baseline) if flags.write_baseline else None
         subjects = self._declared() if flags.declared_models else self._named()
         if len(subjects) > 1 and (flags.fix_output or flags.export_plan):
             raise UsageError(f"--fix-output and --export-plan take one model, not {len(subjects)}")
@@ -93,12 +99,11 @@ class Batch:
 
         # What a user's own code prints must not end up in the report.
         with redirect_stdout(sys.stderr):
-            audited = list(self._audit(subjects))
-        outcomes = [outcome for _, outcome in audited]
+            outcomes = list(self._audit(subjects))
 
-        outputs.spare_inputs(files, flags, self._auditor.inputs)
-        if baseline and audited:
-            outcomes = outputs.write_baseline(baseline, audited)
+        outputs.spare_inputs(self._files, flags, self._auditor.inputs)
+        if self._accepts and outcomes:
+            outputs.write_baseline(self._accepts, outcomes)
         if flags.export_plan and outcomes and outcomes[0].fix:
             outputs.write_text(flags.export_plan, outcomes[0].fix.code)
         run = Run(outcomes, self._failures)
@@ -147,7 +152,7 @@ class Batch:
     def _kept(self, models: list[Path]) -> list[Path]:
         return [model for model in models if not self._projects.nearest(model).excludes(model)]
 
-    def _audit(self, subjects: list[Subject]) -> Iterator[tuple[Subject, Outcome]]:
+    def _audit(self, subjects: list[Subject]) -> Iterator[Outcome]:
         flags = self._flags
         request = FixRequest(
             flags.scheme or "auto",
@@ -161,7 +166,7 @@ class Batch:
         for index, subject in enumerate(subjects):
             self._progress.begin(str(subject.key), index, len(subjects))
             try:
-                yield subject, work(subject)
+                yield work(subject)
             except (Exception, SystemExit) as error:  # a user's module may call sys.exit
                 self._progress.clear()
                 optional = flags.skip_non_models or subject.path in self._found_in

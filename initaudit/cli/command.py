@@ -10,7 +10,7 @@ from initaudit.cli import terminal
 from initaudit.cli.batch import Batch, complain
 from initaudit.cli.options import Flags, command
 from initaudit.errors import UsageError
-from initaudit.lint.registry import documented_rules
+from initaudit.lint.registry import all_rules
 from initaudit.settings import values
 from initaudit.version import __version__
 
@@ -22,11 +22,11 @@ def _dispatch(context: click.Context) -> int:
     elif flags.version:
         terminal.show(f"initaudit {__version__}")
     elif flags.list_rules:
-        width = max(map(len, documented_rules()))
-        rules = documented_rules().values()
+        width = max(map(len, all_rules()))
+        rules = all_rules().values()
         terminal.show("\n".join(f"{rule.name:<{width}}  {rule.summary}" for rule in rules))
     elif flags.explain is not None:
-        terminal.show(documented_rules()[values.rule(flags.explain)].manual)
+        terminal.show(all_rules()[values.rule(flags.explain)].manual)
     else:
         flags.check()
         return Batch(flags).run()

@@ -15,6 +15,9 @@ from initaudit.report import MODULES
 class Flags(NamedTuple):
     paths: tuple[Path, ...]
     activation: str | None
+    structure: str | None
+    fresh: tuple[str, ...]
+    pretrained: tuple[str, ...]
     model: str | None
     declared_models: bool
     inputs: tuple[str, ...]
@@ -111,6 +114,14 @@ def command() -> click.Command:
     parameters = [
         click.Argument(["paths"], nargs=-1, type=_path, metavar="PATH..."),
         _value("--activation", "NAME", "The activation, where the file does not say."),
+        _value("--structure", "chain|residual", "How a plain list of layers is connected."),
+        _value("--fresh", "GLOB", "These are an initialization; repeatable.", multiple=True),
+        _value(
+            "--pretrained",
+            "GLOB",
+            "These are trained, and never repaired; repeatable.",
+            multiple=True,
+        ),
         _value("--model", "MODULE:CALLABLE", "Code that builds the model; a PATH has its weights."),
         _flag("--declared-models", "Build and audit the models that the settings name."),
         _value(

@@ -15,7 +15,6 @@ from initaudit.errors import UsageError
 from initaudit.report import MODULES, wording
 from initaudit.report.outcome import Outcome, Run
 from initaudit.settings.baseline import Baseline
-from initaudit.subject import Subject
 
 _WIDEST_TEXT = 100
 
@@ -66,19 +65,10 @@ def open_baseline(file: Path) -> Baseline:
     return Baseline.read(file) if file.is_file() and file.stat().st_size else Baseline(file)
 
 
-def write_baseline(baseline: Baseline, audited: Sequence[tuple[Subject, Outcome]]) -> list[Outcome]:
-    """Accept the failing findings. Notes are left out, so that one which grows worse is seen."""
-    outcomes, total = [], 0
-    for subject, outcome in audited:
-        result = outcome.result
-        failing = [finding for finding in result.findings if finding.severity >= result.fail_on]
-        baseline.accept(subject.key, failing)
-        result.findings = [one for one in result.findings if one.severity < result.fail_on]
-        outcomes.append(outcome._replace(baselined=len(failing)))
-        total += len(failing)
+def write_baseline(baseline: Baseline, outcomes: Sequence[Outcome]) -> None:
     write_text(baseline.file, baseline.to_text())
+    total = sum(outcome.baselined for outcome in outcomes)
     terminal.say(f"accepted {wording.count(total, 'finding')} in {baseline.file}")
-    return outcomes
 
 
 def write_report(run: Run, flags: Flags) -> None:

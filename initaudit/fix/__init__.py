@@ -1,1 +1,1 @@
-"""Repairs: schemes, the plan, and applying it."""
+"""Plans a repair: named schemes, and the rounds of auditing and mending."""

@@ -12,9 +12,9 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from initaudit.analysis.facts import Facts
-from initaudit.analysis.layers import Layer
-from initaudit.fix.draws import Stream
-from initaudit.lint.repairs import Repair
+from initaudit.analysis.layers import Kind, Layer, Role
+from initaudit.repair.actions import Repair, Rescale
+from initaudit.repair.tensor import Seed
 
 #: The sum of 1/width from which on a ReLU chain's size is typically off by half.
 NARROW = 0.15
@@ -27,7 +27,7 @@ BISECTIONS = 7
 
 
 def _is_link(layer: Layer) -> bool:
-    plain = layer.kind == "linear" and layer.role == "hidden" and len(layer.parts) == 1
+    plain = layer.kind is Kind.LINEAR and layer.role is Role.HIDDEN and len(layer.parts) == 1
     small = len(layer.tensor.shape) == 2 and layer.tensor.size <= LARGEST
     free = not (layer.ahead.bypassed or layer.ahead.cancelled) and layer.declared_gain is None
     return plain and small and free and layer.multiplier == 1
@@ -46,7 +46,7 @@ def _chains(facts: Facts, factors: Mapping[str, float]) -> Iterator[list[Layer]]
 
 def _correction(chain: Sequence[Layer], factors: Mapping[str, float]) -> float:
     """The factor on every layer that brings the chain's output closest to unit size."""
-    noise = Stream(0, "", 0).generator().standard_normal((BATCH, chain[0].fan_in))
+    noise = Seed(0, "", 0).generator(0).standard_normal((BATCH, chain[0].fan_in))
     low, high = -LIMIT, LIMIT
     for _ in range(BISECTIONS):
         middle, signal = (low + high) / 2, noise
@@ -59,14 +59,15 @@ def _correction(chain: Sequence[Layer], factors: Mapping[str, float]) -> float:
 
 def without_drift(facts: Facts, repairs: Sequence[Repair]) -> list[Repair]:
     """The same repairs, with one more factor on the rescalings of each narrow chain."""
-    factors = {r.tensor: r.parameter for r in repairs if r.action == "rescale" and not r.region}
+    whole = (repair for repair in repairs if not repair.region)
+    factors = {name: action.factor for name, action, _ in whole if isinstance(action, Rescale)}
     corrections: dict[str, float] = {}
     for chain in _chains(facts, factors):
         if len(chain) >= DEEP and sum(1 / layer.fan_out for layer in chain) >= NARROW:
             corrections |= dict.fromkeys((x.name for x in chain), _correction(chain, factors))
     return [
-        r._replace(parameter=r.parameter * corrections[r.tensor])
-        if r.action == "rescale" and r.tensor in corrections
+        r._replace(action=Rescale(r.action.factor * corrections[r.tensor], r.action.std))
+        if isinstance(r.action, Rescale) and r.tensor in corrections
         else r
         for r in repairs
     ]

@@ -5,11 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 
+from initaudit.analysis.layers import Kind
 from initaudit.analysis.pipeline import place
+from initaudit.analysis.reparametrized import fold
 from initaudit.errors import UsageError
-from initaudit.lint.repairs import Repair
+from initaudit.model.guesses import Guesses
 from initaudit.model.hints import Hints
 from initaudit.model.network import Model
+from initaudit.repair.actions import Repair, Rescale
 
 #: A std this close to one is left as it is.
 TOLERANCE = 0.02
@@ -18,9 +21,11 @@ TOLERANCE = 0.02
 def _output_stds(probed: Model, hints: Hints) -> dict[str, float]:
     if probed.measurements is None or probed.graph is None:
         raise UsageError("lsuv has to run the model; give it an example input")
-    facts = place(probed, hints)
+    placement, measured = place(probed, fold(probed.tensors), hints, Guesses())
     seen = {
-        x.name: facts.measured.get(x.output or 0) for x in facts.layers if x.kind != "recurrent"
+        x.name: measured.get(x.output or 0)
+        for x in placement.places
+        if x.kind is not Kind.RECURRENT
     }
     return {
         name: math.sqrt(max(m.rms * m.rms - m.mean * m.mean, 0)) for name, m in seen.items() if m
@@ -33,5 +38,5 @@ def unit_variance(names: Sequence[str], hints: Hints, run: Callable[[], Model]) 
     for name in names:
         std = stds.get(name, 1.0)
         if 0 < std < math.inf and abs(std - 1) > TOLERANCE:
-            yield Repair(name, "rescale", 0.0, 1 / std)
+            yield Repair(name, Rescale(1 / std))
             stds = _output_stds(run(), hints)

@@ -4,28 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
+from initaudit.analysis.declared import matching
 from initaudit.analysis.facts import Facts
-from initaudit.analysis.pipeline import Memory
+from initaudit.analysis.layers import Kind, Role, State
+from initaudit.analysis.pipeline import analyse
 from initaudit.errors import UsageError
-from initaudit.fix.draws import Stream
 from initaudit.fix.drift import without_drift
 from initaudit.fix.lsuv import unit_variance
-from initaudit.fix.repaired import Repaired
 from initaudit.fix.schemes import redraw
-from initaudit.fix.source import as_function
-from initaudit.lint.engine import DEFAULTS, judge
-from initaudit.lint.findings import Finding
-from initaudit.lint.guesses import ACTIVATION, rests_on_guess
+from initaudit.lint.engine import judge
+from initaudit.lint.findings import Finding, merge
 from initaudit.lint.remedies import bias_start, reset
-from initaudit.lint.repairs import Repair
 from initaudit.lint.settings import Settings
-from initaudit.lint.stored_repairs import on_stored
-from initaudit.lint.suggestion import suggest
-from initaudit.model.hints import matches
+from initaudit.lint.weighing import rests_on_guess
+from initaudit.model.guesses import Guess
 from initaudit.model.network import Model
 from initaudit.model.tensor import Tensor
+from initaudit.repair.actions import Change, Repair
+from initaudit.repair.source import as_function
+from initaudit.repair.stored import on_stored
+from initaudit.repair.tensor import Repaired, Seed
+from initaudit.statistics.memory import Memory
 
 #: One fault can hide another, so the copy is audited and repaired up to this often.
 ROUNDS = 5
@@ -36,28 +36,6 @@ VAST = f"it repeats a few stored values, and would grow to over {MOST_EXPANDED:,
 Measure = Callable[[Mapping[str, Tensor]], Model]
 
 
-class Step(NamedTuple):
-    """One change to one stored tensor. ``reason`` is a rule or an option."""
-
-    tensor: str
-    description: str
-    reason: str
-
-
-def _describe(repair: Repair) -> str:
-    region = repair.region
-    place = f" in {region.start}:{region.stop} of axis {region.axis}" if region else ""
-    if repair.action == "rescale":
-        return f"multiplied by {repair.parameter:.3g}{place}"
-    if repair.action == "fill":
-        return f"set to {repair.value:.4g}{place}"
-    if repair.action == "step_sizes":
-        return "drawn to give step sizes of 0.001 to 0.1"
-    size = "std" if repair.action in ("normal", "uniform", "truncated") else "gain"
-    kind = "delta-orthogonal" if repair.action == "delta" else repair.action
-    return f"drawn anew, {kind} with {size} {repair.value:.3g}{place}"
-
-
 class Plan:
     """``replacements`` are lazy, and keyed as the model's tensors. ``left`` is what stays wrong."""
 
@@ -65,7 +43,7 @@ class Plan:
         self._model, self._seed = model, seed
         self._applied: list[tuple[Facts, list[Repair]]] = []
         self._counts: dict[str, int] = {}
-        self.steps: list[Step] = []
+        self.changes: list[Change] = []
         self.left: list[Finding] = []
         self.replacements: dict[str, Tensor] = {}
 
@@ -89,14 +67,23 @@ class Plan:
                 key = stored.tensor
                 self._counts[key] = self._counts.get(key, -1) + 1
                 base = self.replacements.get(key, self._model.tensors[key])
-                tensor = Repaired(base, stored, Stream(self._seed, key, self._counts[key]))
+                tensor = Repaired(base, stored, Seed(self._seed, key, self._counts[key]))
                 self.replacements |= dict.fromkeys(ties if key == repair.tensor else [key], tensor)
-                self.steps.append(Step(key, _describe(stored), reason))
+                self.changes.append(Change(key, stored.describe(), reason))
         self._applied.append((facts, applied))
 
     def to_source(self) -> str:
         """Python that defines ``initialize(model)``, which makes the same repairs."""
-        return as_function("\n".join(suggest(*pair) for pair in self._applied if pair[1]))
+        return as_function(self._applied)
+
+
+def _audit(model: Model, settings: Settings, memory: Memory) -> tuple[Facts, list[Finding]]:
+    facts = analyse(model, settings.hints, memory)
+    return facts, merge(judge(facts, settings).findings)
+
+
+def _may_change(facts: Facts, name: str) -> bool:
+    return facts.states[name] not in (State.TRAINED, State.UNKNOWN)
 
 
 def _is_vast(facts: Facts, repair: Repair) -> bool:
@@ -112,22 +99,24 @@ def _obstacle(facts: Facts, finding: Finding) -> str:
         return VAST
     if not any(on_stored(facts, finding.repairs)):
         return "no change to the weights mends it"
-    if not any(facts.is_fresh(repair.tensor) for repair in finding.repairs):
+    if {facts.states[repair.tensor] for repair in finding.repairs} == {State.TRAINED}:
         return "the tensors are trained; --reinit draws them anew"
+    if not any(_may_change(facts, repair.tensor) for repair in finding.repairs):
+        return "the tensors may be trained; --fresh says that they are not"
     return ""
 
 
 def _repair_findings(plan: Plan, settings: Settings, memory: Memory, rounds: int) -> None:
     tried: set[tuple[str, str]] = set()
     for remaining in range(rounds, -1, -1):
-        facts, findings, _ = judge(plan.repaired_model(), settings, memory)
+        facts, findings = _audit(plan.repaired_model(), settings, memory)
         failing = [finding for finding in findings if finding.severity >= settings.fail_on]
         repairs = [
             (repair, finding.rule)
             for finding in failing
             if not _obstacle(facts, finding)
             for repair in finding.repairs
-            if facts.is_fresh(repair.tensor) and (repair.tensor, finding.rule) not in tried
+            if _may_change(facts, repair.tensor) and (repair.tensor, finding.rule) not in tried
         ]
         if not repairs or not remaining:
             usual = (
@@ -141,18 +130,12 @@ def _repair_findings(plan: Plan, settings: Settings, memory: Memory, rounds: int
 
 
 def _named(facts: Facts, globs: Sequence[str]) -> list[str]:
-    names: list[str] = []
-    for glob in globs:
-        found = [
-            name
-            for name in facts.tensors
-            if (matches(name, glob) or matches(facts.model.source_names.get(name, name), glob))
-            and (facts.is_parameter(name) or name.endswith(("running_mean", "running_var")))
-        ]
-        if not found:
-            raise UsageError(f"--reinit {glob} matches no weight of {facts.model.path}")
-        names += found
-    return list(dict.fromkeys(names))
+    statistics = ("running_mean", "running_var")
+    names = [
+        name for name in facts.tensors if facts.is_parameter(name) or name.endswith(statistics)
+    ]
+    found = (name for glob in globs for name in matching(facts.model, names, glob, "--reinit"))
+    return list(dict.fromkeys(found))
 
 
 def _anew(
@@ -166,12 +149,14 @@ def _anew(
         }
         for layer in facts.layers:
             # Training moves a large table so little that it may still look fresh.
-            unsure = layer.kind == "embedding" and facts.state != "fresh"
-            if (layer.fresh and not unsure) or (layer.name in faulty and layer.state != "trained"):
-                chosen |= dict.fromkeys([layer.name, *filter(facts.is_fresh, layer.biases)])
+            unsure = layer.kind is Kind.EMBEDDING and facts.state is not State.FRESH
+            if _may_change(facts, layer.name) and (
+                (layer.fresh and not unsure) or layer.name in faulty
+            ):
+                chosen |= {n: None for n in (layer.name, *layer.biases) if _may_change(facts, n)}
     layers = [layer for layer in facts.layers if layer.name in chosen]
     if scheme == "auto" and any(map(rests_on_guess, layers)):
-        raise UsageError(f"--reinit would have to assume that {ACTIVATION}")
+        raise UsageError(f"--reinit would have to assume that {Guess.ACTIVATION.condition}")
     repairs = list(redraw(facts, layers, scheme, tau))
     for name in chosen:
         vector = facts.vectors.get(name)
@@ -184,7 +169,7 @@ def _anew(
 
 def make_plan(
     model: Model,
-    settings: Settings = DEFAULTS,
+    settings: Settings = Settings(),  # noqa: B008
     scheme: str = "auto",
     reinit: Sequence[str] = (),
     seed: int = 0,
@@ -194,7 +179,7 @@ def make_plan(
     """``measure`` probes the model with some tensors replaced; only lsuv needs it."""
     plan, memory = Plan(model, seed), memory or Memory()
     if scheme != "auto" or reinit:
-        facts, findings, _ = judge(model, settings, memory)
+        facts, findings = _audit(model, settings, memory)
         repairs = _anew(facts, findings, scheme, _named(facts, reinit), settings.isometric_tau)
         if vast := next((repair for repair in repairs if _is_vast(facts, repair)), None):
             raise UsageError(f"{vast.tensor} cannot be drawn anew: {VAST}")
@@ -204,7 +189,7 @@ def make_plan(
             if measure is None:
                 raise UsageError("lsuv has to run the model; name its code with --model")
             drawn = {repair.tensor for repair in repairs}
-            names = [x.name for x in facts.layers if x.name in drawn and x.role != "adapter"]
+            names = [x.name for x in facts.layers if x.name in drawn and x.role is not Role.ADAPTER]
             first = [name for name in dict.fromkeys(names) if facts.ties(name)[0] == name]
             for repair in unit_variance(first, settings.hints, lambda: measure(plan.replacements)):
                 plan.apply(facts, [(repair, reason)])

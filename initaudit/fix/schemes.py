@@ -8,14 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
-
 from initaudit.analysis.facts import Facts
-from initaudit.analysis.layers import Layer
+from initaudit.analysis.healthy import MODEST_STD, healthy_std
+from initaudit.analysis.layers import Kind, Layer, Role
 from initaudit.analysis.schemes import expected_std, rectifies, scheme_std, stored_fans
-from initaudit.fix.draws import isometric_spectrum
-from initaudit.lint.remedies import MODEST_STD, healthy_std, orthogonal
-from initaudit.lint.repairs import Action, Repair
+from initaudit.lint.remedies import orthogonal
+from initaudit.repair.actions import Fill, Isometric, Normal, Repair, Truncated, Uniform
 
 #: How many layers the isometric and the hybrid scheme draw plainly before their own part.
 ISOMETRIC_FROM = 10
@@ -23,7 +21,7 @@ HYBRID_FROM = 3
 HYBRID_GAIN = 0.1
 
 
-class Place(NamedTuple):
+class Site(NamedTuple):
     """A layer, and what the schemes ask about the network around it."""
 
     facts: Facts
@@ -38,97 +36,91 @@ class Place(NamedTuple):
     @property
     def fans(self) -> tuple[int, int]:
         layer = self.layer
-        return stored_fans(layer) if layer.kind == "embedding" else (layer.fan_in, layer.fan_out)
+        return stored_fans(layer) if layer.kind is Kind.EMBEDDING else (layer.fan_in, layer.fan_out)
 
-    def draw(self, std: float, action: Action = "normal") -> list[Repair]:
-        return [Repair(self.layer.name, action, std)]
+    def draw(self, std: float, form: type[Normal] = Normal) -> list[Repair]:
+        return [Repair(self.layer.name, form(std) if std else Fill())]
 
 
 def _he_gain(layer: Layer) -> float:
     if layer.declared_gain is not None:
         return layer.declared_gain
-    if layer.activation.bounded and layer.role != "head":
+    if layer.activation.bounded and layer.role is not Role.HEAD:
         return 1 / math.sqrt(layer.activation.unit_power)
     return layer.activation.gain if rectifies(layer) else 1.0
 
 
 def _textbook(
-    place: Place, scheme: str, action: Action = "normal", fan_out: bool = False
+    site: Site, scheme: str, form: type[Normal] = Normal, fan_out: bool = False
 ) -> list[Repair]:
-    first, second = reversed(place.fans) if fan_out else place.fans
+    first, second = reversed(site.fans) if fan_out else site.fans
     if scheme == "he":
-        return place.draw(scheme_std(scheme, first, second, _he_gain(place.layer)), action)
-    return place.draw(
-        (place.layer.declared_gain or 1.0) * scheme_std(scheme, first, second), action
-    )
+        return site.draw(scheme_std(scheme, first, second, _he_gain(site.layer)), form)
+    return site.draw((site.layer.declared_gain or 1.0) * scheme_std(scheme, first, second), form)
 
 
 _he = partial(_textbook, scheme="he")
 _lecun = partial(_textbook, scheme="lecun")
 
 
-def _orthogonal(place: Place) -> list[Repair]:
-    return orthogonal(place.facts, place.layer)
+def _orthogonal(site: Site) -> list[Repair]:
+    return orthogonal(site.facts, site.layer)
 
 
-def _transformer(place: Place) -> list[Repair]:
-    layer = place.layer
-    if layer.kind == "embedding":
-        return place.draw(MODEST_STD, "truncated")
-    if layer.role == "branch_end":
-        return place.draw(1 / math.sqrt(layer.fan_in * place.facts.topology.depth))
-    return _he(place)
+def _transformer(site: Site) -> list[Repair]:
+    layer = site.layer
+    if layer.kind is Kind.EMBEDDING:
+        return site.draw(MODEST_STD, Truncated)
+    if layer.role is Role.BRANCH_END:
+        return site.draw(1 / math.sqrt(layer.fan_in * site.facts.topology.depth))
+    return _he(site)
 
 
-def _fixup(place: Place) -> list[Repair]:
-    layer, branches = place.layer, place.facts.topology.depth
-    if layer.role == "branch_end":
-        return place.draw(0.0, "fill")
-    if layer.ahead.branch is None or place.siblings < 2:
-        return _he(place)
-    (repair,) = _he(place)
-    return place.draw(repair.value * branches ** (-1 / (2 * place.siblings - 2)))
+def _fixup(site: Site) -> list[Repair]:
+    layer, branches = site.layer, site.facts.topology.depth
+    if layer.role is Role.BRANCH_END:
+        return site.draw(0.0)
+    if layer.ahead.branch is None or site.siblings < 2:
+        return _he(site)
+    std = scheme_std("he", *site.fans, _he_gain(layer))
+    return site.draw(std * branches ** (-1 / (2 * site.siblings - 2)))
 
 
-def _isometric(place: Place) -> list[Repair]:
-    layer = place.layer
+def _isometric(site: Site) -> list[Repair]:
+    layer = site.layer
     if (
-        place.position < ISOMETRIC_FROM
-        or layer.kind in ("embedding", "depthwise")
+        site.position < ISOMETRIC_FROM
+        or layer.kind in (Kind.EMBEDDING, Kind.DEPTHWISE)
         or len(layer.parts) > 1
     ):
-        return _he(place)
+        return _he(site)
     side = min(layer.tensor.shape[0], stored_fans(layer)[0])
-    tau = place.tau or side / 2
+    tau = site.tau or side / 2
     # The gain gives it the power of the layer's usual draw.
-    gain = (
-        expected_std(layer)
-        * math.sqrt(layer.tensor.size)
-        / np.linalg.norm(isometric_spectrum(side, tau))
-    )
-    return [Repair(layer.name, "isometric", float(gain), tau)]
+    gain = expected_std(layer) / Isometric(1.0, tau).rms(layer.tensor.shape)
+    return [Repair(layer.name, Isometric(gain, tau))]
 
 
-def _hybrid(place: Place) -> list[Repair]:
-    if place.position < HYBRID_FROM or place.layer.kind == "embedding":
-        return _lecun(place)
-    if place.position < place.depth - 1:
-        return orthogonal(place.facts, place.layer, HYBRID_GAIN)
-    return place.draw(scheme_std("he", *place.fans))
+def _hybrid(site: Site) -> list[Repair]:
+    if site.position < HYBRID_FROM or site.layer.kind is Kind.EMBEDDING:
+        return _lecun(site)
+    if site.position < site.depth - 1:
+        return orthogonal(site.facts, site.layer, HYBRID_GAIN)
+    return site.draw(scheme_std("he", *site.fans))
 
 
-def _healthy(place: Place) -> list[Repair]:
-    return place.draw(healthy_std(place.facts, place.layer))
+def _healthy(site: Site) -> list[Repair]:
+    return site.draw(healthy_std(site.facts, site.layer))
 
 
-_DRAWS: dict[str, Callable[[Place], list[Repair]]] = {
+_DRAWS: dict[str, Callable[[Site], list[Repair]]] = {
     "auto": _healthy,
     "xavier_normal": partial(_textbook, scheme="xavier"),
-    "xavier_uniform": partial(_textbook, scheme="xavier", action="uniform"),
+    "xavier_uniform": partial(_textbook, scheme="xavier", form=Uniform),
     "he_normal": _he,
-    "he_uniform": partial(_he, action="uniform"),
+    "he_uniform": partial(_he, form=Uniform),
     "he_normal_fan_out": partial(_he, fan_out=True),
-    "he_uniform_fan_out": partial(_he, action="uniform", fan_out=True),
+    "he_uniform_fan_out": partial(_he, form=Uniform, fan_out=True),
     "lecun": _lecun,
     "orthogonal": _orthogonal,
     "transformer": _transformer,
@@ -144,11 +136,11 @@ def redraw(
     facts: Facts, layers: Sequence[Layer], scheme: str, tau: float | None
 ) -> Iterator[Repair]:
     """The layers' weights by the scheme. An adapter stays the no-op that it is meant to be."""
-    chain = [x for x in facts.layers if x.kind != "embedding" and x.role != "unused"]
+    chain = [x for x in facts.layers if x.kind is not Kind.EMBEDDING and x.role is not Role.UNUSED]
     positions = {layer: index for index, layer in enumerate(chain)}
     siblings = Counter(layer.ahead.branch for layer in chain)
     for layer in layers:
-        place = Place(
+        site = Site(
             facts, layer, positions.get(layer, 0), len(chain), siblings[layer.ahead.branch], tau
         )
-        yield from _healthy(place) if layer.role == "adapter" else _DRAWS[scheme](place)
+        yield from _healthy(site) if layer.role is Role.ADAPTER else _DRAWS[scheme](site)

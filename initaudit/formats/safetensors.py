@@ -29,9 +29,7 @@ BITS = re.compile(r"[A-Z]{1,4}(\d{1,3})")
 
 
 def read(file: InputFile) -> Model:
-    model = assemble(str(file.path), "safetensors", [Group(leaves=load_leaves(file))])
-    model.ordered = False
-    return model
+    return assemble(str(file.path), "safetensors", [Group(leaves=load_leaves(file))])
 
 
 def load_leaves(file: InputFile) -> dict[str, Leaf]:

@@ -48,7 +48,6 @@ def read(index: Path, path: Path) -> Model:
     for held in contents.values():  # loaders take these too
         leaves.update({key: leaf for key, leaf in held.items() if key not in leaves})
     model = assemble(str(path), min(kinds), [Group(leaves=leaves)])
-    model.ordered = False  # an index is written with sorted keys
     model.files = [str(index), *map(str, contents)]
     add_config(model, index)
     return model

@@ -1,1 +1,1 @@
-"""The rule API, settings, and the engine that turns facts into findings."""
+"""The rule API, and the engine that turns facts into findings."""

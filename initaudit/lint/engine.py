@@ -1,60 +1,49 @@
-"""Runs the rules on a model's facts."""
+"""Runs the rules on a model's facts, each by itself, and applies the settings to what they find."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from initaudit.analysis.facts import Facts
-from initaudit.analysis.pipeline import Memory, analyse
-from initaudit.lint import guesses
-from initaudit.lint.findings import Finding, Severity, Skipped
+from initaudit.analysis.pipeline import analyse
+from initaudit.diagnosis.readings import COLLAPSE, Alert
+from initaudit.lint.findings import Finding, Skipped
 from initaudit.lint.registry import all_rules
-from initaudit.lint.result import Result
-from initaudit.lint.rule import Audit
+from initaudit.lint.rule import Audit, Case, History
 from initaudit.lint.settings import Settings
-from initaudit.lint.suggestion import suggest
-from initaudit.lint.summary import describe, notes, summarize
+from initaudit.lint.weighing import weigh
+from initaudit.model.guesses import Guess
 from initaudit.model.hints import matches
 from initaudit.model.network import Model
-from initaudit.statistics.scan import Progress, Scanner, scan
-
-DEFAULTS = Settings()
 
 
-def _selected(rule: str, settings: Settings) -> bool:
-    return rule not in settings.ignore and (settings.select is None or rule in settings.select)
+class Judgement(NamedTuple):
+    """The findings are not merged yet, so that a baseline can still hide each by itself."""
+
+    facts: Facts
+    findings: list[Finding]
+    skipped: list[Skipped]
 
 
-def _run_rules(facts: Facts, settings: Settings) -> list[Finding | Skipped]:
-    """Every rule runs, selected or not, so that selecting one never changes what it finds."""
-    audit = Audit(facts, settings)
-    outcomes: list[Finding | Skipped] = []
-    for rule in sorted(all_rules().values(), key=lambda rule: rule.order):
-        audit.rule = rule.name
-        for outcome in list(rule.check(audit)):
-            outcomes.append(outcome)
-            if isinstance(outcome, Finding) and outcome.severity >= Severity.WARNING:
-                audit.explained.update(outcome.tensors)
-                for repair in outcome.repairs:
-                    audit.repairs.setdefault(repair.tensor, []).append(repair)
-    return outcomes
+def _run(case: Case, names: Collection[str]) -> tuple[list[Finding], list[Skipped]]:
+    rules = (rule for rule in all_rules().values() if rule.name in names)
+    outcomes = [outcome for rule in rules for outcome in rule.check(Audit(case, rule))]
+    findings = [outcome for outcome in outcomes if isinstance(outcome, Finding)]
+    return findings, [outcome for outcome in outcomes if isinstance(outcome, Skipped)]
 
 
-def apply_settings(findings: Iterable[Finding], settings: Settings) -> list[Finding]:
-    """The selected findings without their ignored tensors, the most severe first."""
-    kept = []
+def _with_settings(findings: Iterable[Finding], settings: Settings) -> Iterator[Finding]:
+    """The findings at the user's severities, and without their ignored tensors."""
     for finding in findings:
-        globs = [glob for glob, rules in settings.layer_ignores if rules & {finding.rule, "*"}]
+        globs = [glob for glob, rules in settings.layer_ignores if finding.rule in rules]
         ignored = {name for name in finding.tensors for glob in globs if matches(name, glob)}
-        if _selected(finding.rule, settings) and not (ignored and ignored == set(finding.tensors)):
-            kept.append(
-                finding._replace(
-                    severity=settings.severities.get(finding.rule, finding.severity),
-                    tensors=tuple(name for name in finding.tensors if name not in ignored),
-                    repairs=tuple(r for r in finding.repairs if r.tensor not in ignored),
-                )
+        if not (ignored and ignored == set(finding.tensors)):
+            yield finding._replace(
+                severity=settings.severities.get(finding.rule, finding.severity),
+                tensors=tuple(name for name in finding.tensors if name not in ignored),
+                repairs=tuple(r for r in finding.repairs if r.tensor not in ignored),
             )
-    return sorted(kept, key=lambda finding: -finding.severity)
 
 
 def _unread(model: Model) -> Iterator[Skipped]:
@@ -66,43 +55,21 @@ def _unread(model: Model) -> Iterator[Skipped]:
         yield Skipped("all", f"{name}{more} could not be judged: {reason}")
 
 
-def judge(
-    model: Model, settings: Settings, memory: Memory, progress: Progress | None = None
-) -> tuple[Facts, list[Finding], list[Skipped]]:
-    """The facts, and the selected rules' outcomes."""
-    facts = analyse(model, settings.hints, progress, memory)
-    outcomes = _run_rules(facts, settings)
-    findings = guesses.weigh(
-        facts,
-        [outcome for outcome in outcomes if isinstance(outcome, Finding)],
-        lambda hints, residual: _run_rules(analyse(model, hints, None, memory, residual), settings),
-    )
-    skipped = [x for x in outcomes if isinstance(x, Skipped) and _selected(x.rule, settings)]
-    return facts, apply_settings(findings, settings), [*skipped, *_unread(model)]
+def selected(settings: Settings) -> set[str]:
+    return set(all_rules() if settings.select is None else settings.select) - settings.ignore
 
 
-def check(
-    model: Model,
-    settings: Settings = DEFAULTS,
-    progress: Progress | None = None,
-    details: bool = False,
-    scanner: Scanner = scan,
-) -> Result:
-    """Audit one model. ``details`` adds histograms and spectra of the flagged layers."""
-    facts, findings, skipped = judge(model, settings, Memory(scanner), progress)
-    findings = [f._replace(suggestion=f.suggestion or suggest(facts, f.repairs)) for f in findings]
-    measurements = model.measurements
-    return Result(
-        model.path,
-        model.format,
-        facts.state,
-        facts.structure,
-        summarize(facts),
-        findings,
-        skipped,
-        notes(facts),
-        settings.fail_on,
-        describe(facts, findings) if details else {},
-        measurements.device if measurements else None,
-        measurements.first_loss if measurements else None,
-    )
+def judge(facts: Facts, settings: Settings, history: History = History()) -> Judgement:  # noqa: B008
+    def rerun(guess: Guess, rules: set[str]) -> list[Finding]:
+        other = analyse(facts.model, facts.hints, facts.memory, guess)
+        return _run(Case(other, settings, history), rules)[0]
+
+    findings, skipped = _run(Case(facts, settings, history), selected(settings))
+    findings = [*_with_settings(weigh(facts, findings, rerun), settings)]
+    return Judgement(facts, findings, [*skipped, *_unread(facts.model)])
+
+
+def judge_alerts(alerts: Sequence[Alert], settings: Settings) -> list[Finding]:
+    """The findings for a monitor's alerts. The weights have moved on, so no facts go with them."""
+    case = Case(analyse(Model("", "live", {})), settings, History(alerts=alerts))
+    return [*_with_settings(_run(case, selected(settings) & {COLLAPSE})[0], settings)]

@@ -1,11 +1,12 @@
-"""What an audit reports."""
+"""What an audit reports, and how findings with one cause become one."""
 
 from __future__ import annotations
 
-from enum import IntEnum
+from collections.abc import Container, Iterable
+from enum import IntEnum, auto
 from typing import NamedTuple
 
-from initaudit.lint.repairs import Repair
+from initaudit.repair.actions import Repair
 
 
 class Severity(IntEnum):
@@ -19,8 +20,21 @@ class Severity(IntEnum):
         return self.name.lower()
 
 
+class Explains(IntEnum):
+    """How much a finding explains. Of several on the same tensors, the deepest is shown."""
+
+    #: How the values came about.
+    ORIGIN = auto()
+    #: What is wrong with their pattern.
+    PATTERN = auto()
+    #: That one of their measures is out of range.
+    MEASURE = auto()
+    #: What happens to the network as a result.
+    SYMPTOM = auto()
+
+
 class Finding(NamedTuple):
-    """One cause, with the tensors that cause it. Names in it are raw text from the model."""
+    """One defect, with the tensors that it concerns. Names in it are raw text from the model."""
 
     rule: str
     severity: Severity
@@ -32,6 +46,14 @@ class Finding(NamedTuple):
     repairs: tuple[Repair, ...] = ()
     #: Why ``--fix`` must leave it alone, if it must.
     unfixable: str = ""
+    explains: Explains = Explains.MEASURE
+    #: The tensors that cause it, where ``tensors`` only suffer from it.
+    causes: tuple[str, ...] = ()
+
+    def is_explained_by(self, names: Container[str]) -> bool:
+        """Whether these tensors include all that cause it."""
+        causes = self.causes or self.tensors
+        return bool(causes) and all(name in names for name in causes)
 
 
 class Skipped(NamedTuple):
@@ -39,3 +61,37 @@ class Skipped(NamedTuple):
 
     rule: str
     reason: str
+
+
+def _absorb(finding: Finding, other: Finding) -> Finding:
+    """The one finding that stands for both. A mere note adds nothing to it."""
+    if other.severity is Severity.NOTE:
+        return finding
+    adds = other.explains is Explains.SYMPTOM or other.severity is Severity.ERROR
+    news = [part for part in other.message.split(". ") if part.rstrip(".") not in finding.message]
+    repaired = {repair.tensor for repair in finding.repairs}
+    return finding._replace(
+        severity=max(finding.severity, other.severity),
+        message=f"{finding.message} {'. '.join(news).rstrip('.')}."
+        if adds and news
+        else finding.message,
+        repairs=(*finding.repairs, *(r for r in other.repairs if r.tensor not in repaired)),
+    )
+
+
+def merge(findings: Iterable[Finding]) -> list[Finding]:
+    """One finding for each cause, at its worst severity, the most severe first.
+
+    A finding goes into a deeper one, if warnings or errors already name all that causes it.
+    """
+    kept: list[Finding] = []
+    owners: dict[str, int] = {}
+    for one in sorted(findings, key=lambda f: (f.explains, -f.severity, -len(f.tensors), f.rule)):
+        if one.is_explained_by(owners):
+            owner = min(owners[name] for name in one.causes or one.tensors)
+            kept[owner] = _absorb(kept[owner], one)
+            continue
+        if one.severity is not Severity.NOTE:
+            owners = dict.fromkeys(one.tensors, len(kept)) | owners
+        kept.append(one)
+    return sorted(kept, key=lambda finding: -finding.severity)

@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from initaudit.errors import UsageError
-from initaudit.lint.registry_pages import PAGES
+from initaudit.lint.findings import Explains
 
 ENTRY_POINT_GROUP = "initaudit.rules"
 
@@ -24,8 +24,8 @@ class Rule(NamedTuple):
     check: Callable[[Any], Iterable[Any]]
     #: The module's ``THRESHOLDS``: defaults that settings may override.
     thresholds: Mapping[str, float]
-    #: The module's ``ORDER``. Root causes run first, so later rules can leave their tensors alone.
-    order: int
+    #: The module's ``EXPLAINS``, which decides only what is shown of findings with one cause.
+    explains: Explains
 
     @property
     def summary(self) -> str:
@@ -45,7 +45,7 @@ class Rule(NamedTuple):
 def _rule(name: str, module: ModuleType) -> Rule:
     page = (module.__doc__ or name).strip()
     thresholds = getattr(module, "THRESHOLDS", {})
-    return Rule(name, page, module.check, thresholds, getattr(module, "ORDER", 50))
+    return Rule(name, page, module.check, thresholds, getattr(module, "EXPLAINS", Explains.MEASURE))
 
 
 @cache
@@ -61,13 +61,13 @@ def built_in_rules() -> dict[str, Rule]:
 
 @cache
 def all_rules() -> dict[str, Rule]:
-    """Every rule that the engine runs, by name, in alphabetical order."""
+    """Every rule, by name, in alphabetical order."""
     from importlib.metadata import entry_points
 
     rules = dict(built_in_rules())
     for entry in entry_points(group=ENTRY_POINT_GROUP):
         name = entry.name.replace("_", "-")
-        if name in rules or name in PAGES:
+        if name in rules:
             raise UsageError(f"{entry.value} registers the rule {name!r}, but that name is taken")
         try:
             rules[name] = _rule(name, entry.load())
@@ -77,10 +77,3 @@ def all_rules() -> dict[str, Rule]:
                 f"the rule {name!r} of {entry.value} does not load: {cause}"
             ) from error
     return dict(sorted(rules.items()))
-
-
-@cache
-def documented_rules() -> dict[str, Rule]:
-    """Every rule that a finding can name: the engine's, and those of --compare and the monitor."""
-    others = {name: Rule(name, page, lambda _: (), {}, 0) for name, page in PAGES.items()}
-    return dict(sorted((all_rules() | others).items()))

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from initaudit.lint.findings import Finding, Severity, Skipped
+from initaudit.lint.findings import Finding, Skipped
+from initaudit.lint.settings import Settings
 
 
 class LayerSummary(NamedTuple):
@@ -44,7 +45,16 @@ class Detail(NamedTuple):
     spectrum: tuple[float, ...]
 
 
-@dataclass
+class GuessSummary(NamedTuple):
+    """Something that had to be guessed, since the source holds no graph."""
+
+    claim: str
+    #: The option that settles it.
+    option: str
+    modules: list[str]
+
+
+@dataclass(frozen=True)
 class Result:
     """Findings are sorted with the most severe first."""
 
@@ -57,7 +67,10 @@ class Result:
     findings: list[Finding]
     skipped: list[Skipped]
     notes: list[str]
-    fail_on: Severity = Severity.WARNING
+    settings: Settings
+    guesses: list[GuessSummary] = field(default_factory=list)
+    #: The names of the norms' gains.
+    gains: list[str] = field(default_factory=list)
     #: By layer name; filled only when asked for.
     details: dict[str, Detail] = field(default_factory=dict)
     #: The probe's device and first loss, if it ran.
@@ -67,4 +80,4 @@ class Result:
     @property
     def ok(self) -> bool:
         """Whether the model passes the gate."""
-        return all(finding.severity < self.fail_on for finding in self.findings)
+        return all(finding.severity < self.settings.fail_on for finding in self.findings)

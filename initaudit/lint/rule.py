@@ -1,70 +1,91 @@
 """What a rule is given, and all that it needs to import.
 
 A rule is a module with a docstring (its page), ``check(audit)``, which yields findings and
-skips, and optionally ``THRESHOLDS`` and ``ORDER``.
+skips, and optionally ``THRESHOLDS`` and ``EXPLAINS``. It never sees what another rule found.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sized
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Collection, Iterable, Iterator, Sequence, Sized
+from functools import cached_property
+from typing import NamedTuple, TypeAlias
 
 from initaudit.analysis.facts import Facts
-from initaudit.analysis.layers import Layer
-from initaudit.lint.findings import Finding, Severity, Skipped
-from initaudit.lint.registry import all_rules
-from initaudit.lint.remedies import reset
-from initaudit.lint.repairs import Repair
+from initaudit.analysis.layers import INITIAL, Layer, State
+from initaudit.analysis.schemes import expected_std
+from initaudit.diagnosis.changes import Changes
+from initaudit.diagnosis.faults import Fault, diagnose
+from initaudit.diagnosis.readings import Alert
+from initaudit.diagnosis.suspects import Cause
+from initaudit.diagnosis.symptoms import Chaotic, Exploding, Limits, Symptom, Vanishing
+from initaudit.lint import remedies
+from initaudit.lint.findings import Explains, Finding, Severity, Skipped
+from initaudit.lint.registry import Rule
 from initaudit.lint.settings import Settings
-
-T = TypeVar("T")
+from initaudit.repair.actions import Normal, Repair
 
 NOTE, WARNING, ERROR = Severity.NOTE, Severity.WARNING, Severity.ERROR
+ORIGIN, PATTERN, SYMPTOM = Explains.ORIGIN, Explains.PATTERN, Explains.SYMPTOM
 Outcomes: TypeAlias = Iterator[Finding | Skipped]
 
 
+class History(NamedTuple):
+    """What is known of the model over time."""
+
+    #: With ``--compare``, what became of each tensor since the earlier checkpoint.
+    changes: Changes | None = None
+    #: What the training monitor has seen.
+    alerts: Sequence[Alert] = ()
+
+
+class Case:
+    """What all rules read about one model."""
+
+    def __init__(self, facts: Facts, settings: Settings, history: History = History()) -> None:  # noqa: B008
+        self.facts, self.settings, self.history = facts, settings, history
+
+    @cached_property
+    def faults(self) -> list[Fault]:
+        own = {symptom: self.settings.thresholds.get(symptom.value, {}) for symptom in Symptom}
+        limits = Limits(
+            Vanishing(**own[Symptom.VANISHES]),
+            Exploding(**own[Symptom.EXPLODES]),
+            Chaotic(**own[Symptom.CHAOTIC]),
+        )
+        return list(diagnose(self.facts, limits))
+
+    @cached_property
+    def blamed(self) -> dict[str, None]:
+        """The tensors that make the signal go wrong."""
+        return {name: None for fault in self.faults for name in fault.tensors}
+
+
 class Audit:
-    """One model's facts, and what earlier rules have found in them."""
+    """One rule's view of a case."""
 
-    def __init__(self, facts: Facts, settings: Settings) -> None:
-        self.facts, self.settings = facts, settings
-        #: The rule that is running.
-        self.rule = ""
-        #: Tensors that a warning or an error already names. One cause is one finding.
-        self.explained: set[str] = set()
-        #: What those findings do to each tensor.
-        self.repairs: dict[str, list[Repair]] = {}
-        self._shared: dict[object, Any] = {}
-        some_train = any(layer.tensor.trainable for layer in facts.layers)
-        self._judged = [
-            layer
-            for layer in facts.layers
-            if layer.role != "unused" and not (some_train and layer.tensor.trainable is False)
-        ]
+    def __init__(self, case: Case, rule: Rule) -> None:
+        self._case, self._rule = case, rule
+        self.facts, self.settings, self.history = case.facts, case.settings, case.history
 
-    def layers(self, state: str = "fresh") -> list[Layer]:
-        """The layers in that state that the network trains and no finding names yet."""
-        return [x for x in self._judged if x.state == state and x.name not in self.explained]
+    def layers(self, state: str = State.FRESH) -> list[Layer]:
+        """The layers in that state that the network trains. Unknown ones count as fresh."""
+        states = INITIAL if state == State.FRESH else (state,)
+        return [layer for layer in self.facts.learning if layer.state in states]
 
     def vectors(self, *roles: str) -> list[str]:
-        """The fresh vectors with these roles that no finding names yet."""
-        return [
-            name
-            for name, vector in self.facts.vectors.items()
-            if vector.role in roles and name not in self.explained and self.facts.is_fresh(name)
-        ]
+        """The names of the vectors with these roles that are not trained."""
+        vectors = self.facts.vectors.values()
+        return [v.name for v in vectors if v.role in roles and v.state is not State.TRAINED]
 
-    def threshold(self, key: str, rule: str = "") -> float:
+    def threshold(self, key: str) -> float:
         """A value of the rule's ``THRESHOLDS``, or the user's own for it."""
-        rule = rule or self.rule
-        return self.settings.thresholds.get(rule, {}).get(key, all_rules()[rule].thresholds[key])
+        return self.settings.thresholds.get(self._rule.name, {}).get(
+            key, self._rule.thresholds[key]
+        )
 
-    def once(self, work: Callable[[Audit], T]) -> T:
-        """The result of work that several rules share, as it was when first asked for."""
-        if work not in self._shared:
-            self._shared[work] = work(self)
-        result: T = self._shared[work]
-        return result
+    def faults(self, cause: Cause) -> list[Fault]:
+        """What goes wrong with the signal because of initial values of this kind."""
+        return [fault for fault in self._case.faults if fault.cause is cause and fault.initial]
 
     def finding(
         self,
@@ -76,22 +97,73 @@ class Audit:
     ) -> Finding:
         """The suggestion is made from the repairs."""
         names = tuple(dict.fromkeys(t if isinstance(t, str) else t.name for t in tensors))
-        return Finding(self.rule, severity, names, message, "", tuple(repairs), unfixable)
+        name, explains = self._rule.name, self._rule.explains
+        return Finding(name, severity, names, message, "", tuple(repairs), unfixable, explains)
 
     def resetting(
         self, severity: Severity, tensors: Iterable[str | Layer], message: str
     ) -> Finding:
         """A finding whose repair is to initialize its tensors anew."""
         finding = self.finding(severity, tensors, message)
-        return finding._replace(repairs=tuple(reset(self.facts, name) for name in finding.tensors))
+        return finding._replace(
+            repairs=tuple(remedies.reset(self.facts, n) for n in finding.tensors)
+        )
 
     def redrawing(self, severity: Severity, layers: Collection[Layer], message: str) -> Finding:
-        """A finding whose repair is an independent draw of the size that the author chose."""
-        repairs = [Repair(layer.name, "normal", layer.stats.std) for layer in layers]
+        """A finding whose repair is an independent draw, of the author's size if that is sound."""
+        repairs = [
+            remedies.reset(self.facts, x.name)
+            if x.name in self._case.blamed
+            else Repair(x.name, Normal(x.stats.std))
+            for x in layers
+        ]
         return self.finding(severity, layers, message, repairs)
 
+    def rescaling(self, layers: Collection[Layer], mistake: str) -> Finding:
+        """A warning for layers whose std shows this mistake in a scheme's formula."""
+        message = (
+            f"The std is {span(x.stats.std for x in layers)} in {count(layers, 'layer')}, which "
+            f"matches {mistake}; {span(map(expected_std, layers))} is expected. Each scales the "
+            f"signal by {span(x.stats.std / expected_std(x) for x in layers)}, and no norm cancels "
+            "that."
+        )
+        return self.finding(
+            WARNING, layers, message, [remedies.cure(self.facts, x.name) for x in layers]
+        )
+
+    def blaming(self, fault: Fault, cause: str) -> Finding:
+        """The finding for a fault of the signal. ``cause`` is a sentence on its tensors."""
+        repairs = [remedies.cure(self.facts, n) for n in (*fault.tensors, *fault.accomplices)]
+        message = f"{cause} {fault.effect}".strip()
+        return self.finding(ERROR if fault.fatal else WARNING, fault.tensors, message, repairs)
+
+    def consequence(self, finding: Finding) -> Finding:
+        """The finding, as something that follows from any fault of the signal."""
+        return finding._replace(explains=SYMPTOM, causes=tuple(self._case.blamed))
+
+    def symptoms(self, symptom: Symptom, remedy: str) -> Outcomes:
+        """Every fault with this symptom. ``remedy`` is what an architecture with it needs.
+
+        Where another rule is named for the cause, a mild fault is a note here. Whoever ignores
+        that rule has then accepted slow training, but not a dead network.
+        """
+        for fault in self._case.faults:
+            if fault.symptom is not symptom:
+                continue
+            if fault.cause is None:
+                message = f"{fault.effect} No tensor is to blame: the architecture needs {remedy}."
+                yield self.finding(WARNING, (), message, (), "the architecture causes it")
+            elif fault.cause is Cause.EMBEDDINGS:
+                stds = span(self.facts.stats[name].std for name in fault.tensors)
+                yield self.blaming(
+                    fault, f"The std is {stds} in {count(fault.tensors, 'embedding')}."
+                )
+            else:
+                finding, mild = self.blaming(fault, ""), fault.initial and not fault.severe
+                yield finding._replace(severity=NOTE) if mild else finding
+
     def skip(self, reason: str) -> Skipped:
-        return Skipped(self.rule, reason)
+        return Skipped(self._rule.name, reason)
 
 
 def count(items: Sized, noun: str) -> str:

@@ -27,7 +27,7 @@ class Settings(NamedTuple):
     #: None selects every rule.
     select: frozenset[str] | None = None
     ignore: frozenset[str] = frozenset()
-    #: (layer glob, rules); the rule "*" stands for all.
+    #: Pairs of a layer glob and the rules to leave out there.
     layer_ignores: tuple[tuple[str, frozenset[str]], ...] = ()
     severities: Mapping[str, Severity] = MappingProxyType({})
     #: By rule, then by a key of that rule's ``thresholds``.

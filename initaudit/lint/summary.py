@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from initaudit.analysis import ranks
 from initaudit.analysis.facts import Facts
-from initaudit.analysis.layers import Layer
-from initaudit.lint.findings import Finding
-from initaudit.lint.remedies import healthy_std
-from initaudit.lint.result import Detail, LayerSummary
+from initaudit.analysis.healthy import healthy_std
+from initaudit.analysis.layers import Layer, Role, State, VectorRole
+from initaudit.lint.engine import Judgement
+from initaudit.lint.findings import Finding, merge
+from initaudit.lint.result import Detail, GuessSummary, LayerSummary, Result
+from initaudit.lint.settings import Settings
+from initaudit.model import ops
+from initaudit.repair.source import suggest
 from initaudit.statistics.sums import SAMPLE
 
 MOST_DETAILS = 48
@@ -19,14 +23,14 @@ BINS = 40
 
 
 def _ranks(layer: Layer) -> tuple[float | None, float | None]:
-    """Exact and bound, of the whole matrix or of its weakest part."""
-    bounds = [ranks.rank_at_least(layer, index) for index in range(len(layer.parts))]
-    bound = min((bound for bound in bounds if bound is not None), default=None)
+    """The exact rank and the bound, for the whole matrix or for its weakest part."""
+    bounds = [ranks.rank_at_least(stats.matrix) for stats in layer.part_stats if stats.matrix]
     exact = min((found.effective_rank for found in layer.spectra.values()), default=None)
+    bound = min([*bounds, *([exact] if exact is not None else [])], default=None)
     return (exact if len(layer.spectra) == len(layer.parts) else None), bound
 
 
-def summarize(facts: Facts) -> list[LayerSummary]:
+def _rows(facts: Facts) -> list[LayerSummary]:
     """One row for each weight."""
     flow, rows = facts.flow, dict[str, LayerSummary]()
     placed = [layer.output for layer in facts.layers if layer.output is not None]
@@ -39,7 +43,7 @@ def summarize(facts: Facts) -> list[LayerSummary]:
             layer.name,
             LayerSummary(
                 layer.name,
-                layer.kind if layer.role == "hidden" else layer.role,
+                str(layer.kind if layer.role is Role.HIDDEN else layer.role),
                 layer.tensor.shape,
                 layer.fan_in,
                 layer.fan_out,
@@ -47,9 +51,9 @@ def summarize(facts: Facts) -> list[LayerSummary]:
                 layer.stats.std,
                 healthy_std(facts, layer) if layer.fresh and node is not None else None,
                 layer.activation.name,
-                layer.activation_source,
+                str(layer.activation_source),
                 layer.scheme,
-                layer.state,
+                str(layer.state),
                 *_ranks(layer),
                 None if node is None else facts.predicted[node].rms,
                 seen.rms if seen else None,
@@ -60,35 +64,75 @@ def summarize(facts: Facts) -> list[LayerSummary]:
     return list(rows.values())
 
 
-def notes(facts: Facts) -> list[str]:
+def _remarks(facts: Facts) -> list[str]:
     """The reader's and the probe's notes, and where the prediction is unsure."""
     found = list(facts.model.notes)
     unknown = [facts.topology.nodes[i] for i in dict.fromkeys(facts.doubts) if i is not None]
-    if unknown and facts.state != "trained":
-        first = unknown[0]
-        place = f" in {first.module}" if first.module else ""
-        others = f" and {len(unknown) - 1} more" if len(unknown) > 1 else ""
-        name = first.attrs.get("name", first.op.name.lower())
+    if unknown and facts.state is not State.TRAINED:
+        op, _, module, _ = unknown[0]
+        name = op.name if isinstance(op, ops.Opaque) else type(op).__name__.lower()
         found.append(
-            f"The op {name}{place}{others} is taken to pass its input on unchanged, "
-            "so what is predicted after it is less sure, and raises no error."
+            f"The op {_some([name + f' in {module}' * bool(module)] * len(unknown))} is taken to "
+            "pass its input on unchanged, so what is predicted after it is less sure, and raises "
+            "no error."
         )
+    if names := [x.name for x in facts.layers if x.state is State.UNKNOWN]:
+        found.append(
+            f"The values do not tell whether {_some(names)} are fresh or trained. They are judged "
+            "as fresh, but not repaired; --fresh or --pretrained settles it."
+        )
+    if names := facts.guesses.unconnected:
+        found.append(
+            f"No earlier layer fits the input of {_some(names)}, so the signal is taken to start "
+            "anew there; --model tells."
+        )
+    if facts.rebuilt and (names := [x.name for x in facts.layers if x.role is Role.UNUSED]):
+        found.append(f"No place was found for {_some(names)}; --model tells.")
     return found
 
 
-def describe(facts: Facts, findings: Iterable[Finding]) -> dict[str, Detail]:
+def _some(names: Sequence[str]) -> str:
+    return names[0] + f" and {len(names) - 1:,} more" * (len(names) > 1)
+
+
+def _details(facts: Facts, findings: Iterable[Finding]) -> dict[str, Detail]:
     """For the first of the flagged layers."""
     names = dict.fromkeys(name for finding in findings for name in finding.tensors)
     layers = [facts.layer_named[name] for name in names if name in facts.layer_named][:MOST_DETAILS]
-    ranks.compute_spectra(layers, 30 * ranks.TRAINED_BUDGET, np.inf)
+    spectra = ranks.spectra(layers, facts.memory, 30 * ranks.TRAINED_BUDGET, np.inf)
     details = {}
     for layer in layers:
-        tensor = layer.tensor
-        sample = tensor.to_host(next(tensor.chunks(0, tensor.size, 8 * SAMPLE))).astype(np.float64)
+        sample = layer.tensor.first(8 * SAMPLE).astype(np.float64)
         peak = layer.stats.peak or 1.0
         counts, _ = np.histogram(sample[np.isfinite(sample)] / peak, BINS, (-1, 1))
-        weakest = min(layer.spectra.values(), default=None)
+        weakest = min({**layer.spectra, **spectra.get(layer, {})}.values(), default=None)
         details[layer.name] = Detail(
             tuple(counts.tolist()), -peak, peak, weakest.values if weakest else ()
         )
     return details
+
+
+def summarize(judgement: Judgement, settings: Settings, details: bool = False) -> Result:
+    """``details`` adds histograms and spectra of the flagged layers."""
+    facts, model = judgement.facts, judgement.facts.model
+    findings = [
+        finding._replace(suggestion=finding.suggestion or suggest(facts, finding.repairs))
+        for finding in merge(judgement.findings)
+    ]
+    guesses = facts.guesses.made.items()
+    return Result(
+        path=model.path,
+        format=model.format,
+        state=str(facts.state),
+        structure=str(facts.structure),
+        layers=_rows(facts),
+        findings=findings,
+        skipped=judgement.skipped,
+        notes=_remarks(facts),
+        settings=settings,
+        guesses=[GuessSummary(guess.claim, guess.option, [*paths]) for guess, paths in guesses],
+        gains=[vector.name for vector in facts.vectors.values() if vector.role is VectorRole.GAIN],
+        details=_details(facts, findings) if details else {},
+        device=model.measurements.device if model.measurements else None,
+        first_loss=model.measurements.first_loss if model.measurements else None,
+    )

@@ -4,12 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from initaudit.model.dtypes import Array
 
+#: A slope below this passes next to no gradient. It is twice that of the usual leaky ReLU.
+FLAT = 0.02
 SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+
+
+def is_dead(output_peak: Any, input_range: Any) -> Any:
+    """Whether a unit's output stays near zero over all its inputs. It takes arrays or tensors."""
+    return output_peak <= FLAT * input_range.clip(max=1)
 
 
 def _erfc(x: Array) -> Array:

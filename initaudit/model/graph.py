@@ -1,124 +1,135 @@
-"""The op graph that every source is translated into.
+"""The op graph that every source is translated into, and the emitter that builds it.
 
-A reader translates op by op and recognizes nothing: a bias is an ``ADD`` after its layer, a norm's
-gain is a ``MUL`` after the ``NORM``, and a GELU or an RMSNorm that is spelled as several ops stays
-so. ``initaudit.analysis.lowering`` finds those patterns, once for all sources.
-
-Nodes are in topological order, each has one output, and a node's id is its index. Shape
-arithmetic and other integer or boolean work is left out: such a value is a ``CONSTANT``, or, if
-it depends on the input, one ``INDEX`` node.
+A front end translates op by op and recognizes nothing: a GELU or an RMSNorm that is spelled as
+several ops stays so. ``initaudit.analysis.lowering`` finds those patterns, once for all sources.
 """
 
 from __future__ import annotations
 
-from enum import Enum, auto
-from typing import Any
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+from initaudit.model import ops
+from initaudit.model.ops import Op
+
+Shape = tuple[int, ...]
+
+#: Taps along one axis that are counted for a kernel's coverage. Longer kernels are rare.
+MOST_TAPS = 64
 
 
-class Op(Enum):
-    """Op kinds, each with its (inputs) and attributes. Bracketed ones may be missing."""
-
-    #: () [integer: bool], [mean, std: float, of the example; else 0 and 1].
-    INPUT = auto()
-    #: () name: a key of ``Model.tensors``.
-    TENSOR = auto()
-    #: () [value: float, if all elements are equal], else [mean, std] of its finite elements.
-    CONSTANT = auto()
-    #: (*sources) An integer or boolean value: token ids, a comparison, an argmax.
-    INDEX = auto()
-
-    #: (x, weight) The weight is (out, in).
-    LINEAR = auto()
-    #: (a, b) Either side may be a weight, so ``x @ w`` reads it as (in, out). [inner: int].
-    MATMUL = auto()
-    #: (x, weight) groups: int, stride, padding, dilation: tuples, [transposed: bool],
-    #: [folded_norm: bool, if an exporter merged a batch norm into the weight].
-    CONV = auto()
-    #: (ids, table) [padding_idx: int].
-    EMBEDDING = auto()
-    #: (x, input weight, hidden weight, *biases) One layer. cell: "lstm", "gru", "tanh" or "relu";
-    #: gates: their stored order, such as "ifgo" (torch), "iofg" (ONNX), "rzn", "zrn" or "h".
-    #: A weight may stack directions on a first axis. Every output of the layer is this node.
-    RECURRENT = auto()
-    #: (query, key, value) [scale: float, else 1/sqrt(head_size)], [head_size, tokens: int].
-    ATTENTION = auto()
-
-    #: (x) Without gain or shift. kind: "batch", "instance", "group", "layer", "rms" or "l2";
-    #: [eps: float], [size: int, values per statistic].
-    NORM = auto()
-    #: (x) name: a key of ``initaudit.model.functions.FUNCTIONS``, [params: tuple of floats].
-    FUNCTION = auto()
-    #: (a, b), with broadcasting. A scalar operand is a ``CONSTANT``.
-    ADD = auto()
-    SUBTRACT = auto()
-    MULTIPLY = auto()
-    DIVIDE = auto()
-    POWER = auto()
-    MAXIMUM = auto()
-    MINIMUM = auto()
-    #: (x) kind: "mean", "sum", "max", "variance", "std" or "l2"; [size: int, values per result].
-    REDUCE = auto()
-    #: (x) Over positions. kind: "mean" or "max"; [size: int, missing if global and unknown].
-    POOL = auto()
-    #: (x) [size: int], [log: bool].
-    SOFTMAX = auto()
-    #: (x) p: float.
-    DROPOUT = auto()
-
-    #: (x) Values are kept and only moved: reshape, cast, expand, pad, gather, resize, roll.
-    #: [shuffle: int, the channels that a pixel shuffle spreads over neighbouring positions].
-    MOVE = auto()
-    #: (x) [perm: tuple, else the axes are reversed].
-    TRANSPOSE = auto()
-    #: (x) One piece of a split, chunk, unbind or slice. [axis, start, stop: int], [pieces: int].
-    SLICE = auto()
-    #: (*parts) Concatenated or stacked.
-    CONCAT = auto()
-    #: (*choices) Each element comes from one of them: where, masked_fill, scatter, if.
-    #: The condition is left out.
-    SELECT = auto()
-    #: (*inputs) name: the source's own name for an op that has no translation.
-    OPAQUE = auto()
+class InvalidOpError(ValueError):
+    """A file gives an op settings that no runtime would take."""
 
 
-class Node:
-    """One op. ``module`` is the dotted path of the module that ran it, or empty."""
+class Node(NamedTuple):
+    """One op with one output. ``module`` is the dotted path of the module that ran it."""
 
-    __slots__ = ("attrs", "inputs", "module", "op", "shape")
+    op: Op
+    inputs: tuple[int, ...] = ()
+    module: str = ""
+    shape: Shape | None = None
 
-    def __init__(
-        self,
-        op: Op,
-        inputs: tuple[int, ...],
-        attrs: dict[str, Any],
-        module: str = "",
-        shape: tuple[int, ...] | None = None,
-    ) -> None:
-        self.op = op
-        self.inputs = inputs
-        self.attrs = attrs
+
+class Graph(NamedTuple):
+    """Nodes in topological order, and those that the model returns. A node's id is its index."""
+
+    nodes: Sequence[Node]
+    outputs: Sequence[int]
+
+
+class Window(NamedTuple):
+    """How a convolution's kernel slides, with one entry for each spatial axis."""
+
+    kernel: Shape
+    stride: Shape
+    padding: Shape
+    dilation: Shape
+
+    def coverage(self, sides: Shape) -> float:
+        """The share of taps that fall inside an input with these sides."""
+        share = 1.0
+        for side, kernel, stride, padding, dilation in zip(sides, *self, strict=True):
+            places = (side + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
+            firsts = [tap * dilation - padding for tap in range(min(kernel, MOST_TAPS))]
+            inside = sum(
+                max(min((side - 1 - first) // stride + 1, places) - max(-(first // stride), 0), 0)
+                for first in firsts
+            )
+            share *= inside / max(places * len(firsts), 1) or 1.0
+        return share
+
+
+class Emitter:
+    """Appends nodes and returns their ids. With a ``parent`` it appends to that one's graph."""
+
+    def __init__(self, parent: Emitter | None = None, module: str = "") -> None:
+        self.nodes: list[Node] = parent.nodes if parent else []
+        self._stored: dict[str, int] = parent._stored if parent else {}
+        #: The path that new nodes are given.
         self.module = module
-        self.shape = shape
 
-    def __repr__(self) -> str:
-        return f"{self.op.name}{self.inputs} {self.attrs} {self.module} {self.shape or ''}"
-
-
-class Graph:
-    """Nodes in topological order, and the ids of those that the model returns."""
-
-    def __init__(self) -> None:
-        self.nodes: list[Node] = []
-        self.outputs: list[int] = []
-
-    def add(
-        self,
-        op: Op,
-        *inputs: int,
-        module: str = "",
-        shape: tuple[int, ...] | None = None,
-        **attrs: Any,
-    ) -> int:
-        """Append a node and return its id. ``shape`` is its output's, if fully known."""
-        self.nodes.append(Node(op, inputs, attrs, module, shape))
+    def add(self, op: Op, *inputs: int, shape: Shape | None = None) -> int:
+        """``shape`` is that of the output, if all of it is known."""
+        self.nodes.append(Node(op, inputs, self.module, shape))
         return len(self.nodes) - 1
+
+    def elementwise(self, op: Op, x: int, *others: int) -> int:
+        """An op whose output has the shape of ``x``."""
+        return self.add(op, x, *others, shape=self.nodes[x].shape)
+
+    def stored(self, name: str, shape: Shape | None) -> int:
+        if name not in self._stored:
+            self._stored[name] = self.add(ops.Stored(name), shape=shape)
+        return self._stored[name]
+
+    def number(self, value: float) -> int:
+        return self.add(ops.Constant(float(value), 0.0), shape=())
+
+    def scaled(self, x: int, factor: float) -> int:
+        return x if factor == 1 else self.elementwise(ops.Multiply(), x, self.number(factor))
+
+    def affine(self, x: int, gain: int | None = None, shift: int | None = None) -> int:
+        """A norm's gain and shift, or a layer's bias."""
+        if gain is not None:
+            x = self.elementwise(ops.Multiply(), x, gain)
+        return x if shift is None else self.elementwise(ops.Add(), x, shift)
+
+    def function(self, name: str, x: int, *params: float) -> int:
+        return self.elementwise(ops.Function(name, tuple(map(float, params))), x)
+
+    def clamp(self, x: int, low: float, high: float) -> int:
+        """Exporters write float32's largest value for no upper bound."""
+        if low == 0 and (high == 6 or high > 1e30):
+            return self.function("relu6" if high == 6 else "relu", x)
+        return self.function("hardtanh", x, low, high)
+
+    def pieces(self, x: int, widths: Sequence[int], axis: int = -1) -> list[int]:
+        """``x`` cut into consecutive slices."""
+        whole, found = self.nodes[x].shape, []
+        for width, stop in zip(widths, accumulate(widths), strict=True):
+            shape = whole and (*whole[:axis], width, *whole[axis:][1:])
+            found.append(self.add(ops.Slice(axis, (stop - width, stop)), x, shape=shape))
+        return found
+
+    def concat(self, parts: Sequence[int], shape: Shape | None) -> int:
+        sizes = tuple(math.prod(self.nodes[part].shape or (0,)) for part in parts)
+        return self.add(ops.Concat(sizes if all(sizes) else None), *parts, shape=shape)
+
+
+def convolution(
+    window: Window, groups: int, transposed: bool, sides: Shape | None, folded_norm: bool = False
+) -> ops.Conv:
+    """The op for a kernel on an input with these spatial ``sides``, where they are known."""
+    counts = (groups, *window.stride, *window.dilation)
+    if not all(type(n) is int and n < 1 << 63 for n in (*counts, *window.padding)):
+        raise InvalidOpError("its groups, strides, padding or dilations are no whole numbers")
+    if min(counts) < 1:
+        raise InvalidOpError("its groups, strides or dilations are not positive")
+    if len(set(map(len, window))) > 1:
+        raise InvalidOpError("its kernel, strides or dilations do not fit its weight")
+    padded = sides and len(sides) == len(window.kernel) and any(window.padding) and not transposed
+    coverage = window.coverage(sides) if sides and padded else 1.0
+    return ops.Conv(folded_norm, groups, math.prod(window.stride), transposed, coverage)

@@ -3,10 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from enum import StrEnum, auto
 from fnmatch import fnmatchcase
 from typing import NamedTuple, TypeVar
 
 T = TypeVar("T")
+
+
+class Structure(StrEnum):
+    """How the layers of a plain list, and blocks of one width, are connected."""
+
+    CHAIN = auto()
+    RESIDUAL = auto()
 
 
 class Hints(NamedTuple):
@@ -21,6 +29,10 @@ class Hints(NamedTuple):
     #: The type that training runs in: a key of ``DTYPES``.
     precision: str | None = None
     exact_rank: bool = False
+    #: Globs of the tensors that are an initialization, and of those that are trained.
+    fresh: tuple[str, ...] = ()
+    pretrained: tuple[str, ...] = ()
+    structure: Structure | None = None
 
 
 def matches(name: str, glob: str) -> bool:

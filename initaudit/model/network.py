@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from initaudit.model.graph import Graph
 from initaudit.model.measurements import Measurements
+from initaudit.model.ops import Source
 from initaudit.model.tensor import Tensor
 
 
@@ -36,8 +37,6 @@ class Model:
     format: str
     #: Floating-point parameters and buffers, as stored: ``weight_g`` and ``weight_v`` stay apart.
     tensors: dict[str, Tensor]
-    #: Whether ``tensors`` is in registration order. Safetensors sorts its keys.
-    ordered: bool = True
     #: By dotted path, in registration order; the root is "".
     modules: dict[str, Module] = field(default_factory=dict)
     #: The graph, where the source has it exactly.
@@ -61,3 +60,10 @@ class Model:
     measurements: Measurements | None = None
     #: Every file that the model was read from. None of them may ever be written to.
     files: list[str] = field(default_factory=list)
+
+    @property
+    def structure(self) -> Source:
+        """Where its graph comes from."""
+        if self.graph is not None:
+            return Source.GRAPH
+        return Source.MODULE if any(one.kind for one in self.modules.values()) else Source.NAME

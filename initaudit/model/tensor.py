@@ -61,6 +61,10 @@ class Tensor(ABC):
         """The inverse of ``to_device``."""
         return array
 
+    def first(self, count: int) -> Array:
+        """Up to so many values from the start of a tensor that is not empty, as a NumPy array."""
+        return self.to_host(next(self.chunks(0, min(count, self.size), count)))
+
     def read(self) -> Array:
         """All values at once, as a new NumPy array of this shape."""
         values = np.empty(self.size, np.float64 if self.dtype.itemsize == 8 else np.float32)

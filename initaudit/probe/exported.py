@@ -19,10 +19,10 @@ from initaudit.errors import UsageError
 from initaudit.formats.pt2.program import (
     ATEN,
     SCALAR_TYPES,
+    Instruction,
     Interpreter,
     Payload,
     Program,
-    Step,
     module_stack,
 )
 from initaudit.model.network import Model
@@ -59,8 +59,8 @@ MEMORY_FORMATS = {
 class _Scope(nn.Module):
     """Lends its path to the op that is run through it."""
 
-    def forward(self, function: Callable[..., Any], step: Step) -> Any:
-        return function(*step.args, **step.kwargs)
+    def forward(self, function: Callable[..., Any], instruction: Instruction) -> Any:
+        return function(*instruction.args, **instruction.kwargs)
 
 
 class _Executor(Interpreter):
@@ -76,11 +76,13 @@ class _Executor(Interpreter):
             return MEMORY_FORMATS[value]
         return {"as_device": self._device, "as_layout": torch.strided}.get(kind, value)
 
-    def _function(self, step: Step) -> Callable[..., Any]:
-        if step.target in SIZE_FUNCTIONS and all(type(x) in (int, float, bool) for x in step.args):
-            return SIZE_FUNCTIONS[step.target]
-        name, _, overload = step.target.removeprefix(ATEN).partition(".")
-        if step.target.startswith(ATEN) and name not in REFUSED:
+    def _function(self, instruction: Instruction) -> Callable[..., Any]:
+        if instruction.target in SIZE_FUNCTIONS and all(
+            type(x) in (int, float, bool) for x in instruction.args
+        ):
+            return SIZE_FUNCTIONS[instruction.target]
+        name, _, overload = instruction.target.removeprefix(ATEN).partition(".")
+        if instruction.target.startswith(ATEN) and name not in REFUSED:
             full = f"aten::{name}" + f".{overload}" * (overload != "default")
             if (
                 name.isidentifier()
@@ -90,11 +92,12 @@ class _Executor(Interpreter):
                 function: Callable[..., Any] = getattr(getattr(torch.ops.aten, name), overload)
                 return function
         raise self.program.file.error(
-            f"calls {step.target[:100]!r}, which the probe does not run from a file; use --model"
+            f"calls {instruction.target[:100]!r}, which the probe does not run from a file; "
+            "use --model"
         )
 
-    def apply(self, step: Step) -> Sequence[Any]:
-        args, special = step.args, step.target.removeprefix("torch.ops.higher_order.")
+    def apply(self, instruction: Instruction) -> Sequence[Any]:
+        args, special = instruction.args, instruction.target.removeprefix("torch.ops.higher_order.")
         if special == "cond":
             return self.call(args[1] if args[0] else args[2], args[3])
         if special == "wrap_with_set_grad_enabled":
@@ -103,12 +106,12 @@ class _Executor(Interpreter):
         if special == "wrap_with_autocast":
             with torch.autocast(self._device.type, *args[1:4]):
                 return self.call(args[4], args[5:])
-        path = next((path for path, _ in reversed(module_stack(step.node))), "")
-        function = self._function(step)
+        path = next((path for path, _ in reversed(module_stack(instruction.node))), "")
+        function = self._function(instruction)
         result = (
-            self._scopes[path](function, step)
+            self._scopes[path](function, instruction)
             if path in self._scopes
-            else function(*args, **step.kwargs)
+            else function(*args, **instruction.kwargs)
         )
         return result if isinstance(result, (tuple, list)) else [result]
 

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from initaudit.errors import UsageError
+from initaudit.model import ops
 from initaudit.model.dtypes import Array
-from initaudit.model.graph import Graph, Op
+from initaudit.model.graph import Graph
 
 #: Rows of a dummy batch: images and sequences bring many positions each, plain vectors do not.
 ROWS, VECTOR_ROWS = 8, 64
@@ -56,9 +57,9 @@ class InputSpec(NamedTuple):
 def vocabulary_of(graph: Graph | None) -> int:
     """The rows of the first table that is looked up by anything but constants."""
     nodes = graph.nodes if graph else []
-    lookups = (node.inputs for node in nodes if node.op is Op.EMBEDDING)
-    shapes = (nodes[table].shape for ids, table in lookups if nodes[ids].op is not Op.CONSTANT)
-    return next((shape[0] for shape in shapes if shape), USUAL_VOCABULARY)
+    lookups = (node.inputs for node in nodes if isinstance(node.op, ops.Embedding))
+    tables = (nodes[table] for ids, table in lookups if not isinstance(nodes[ids].op, ops.Constant))
+    return next((table.shape[0] for table in tables if table.shape), USUAL_VOCABULARY)
 
 
 def as_arguments(example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

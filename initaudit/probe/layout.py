@@ -3,33 +3,34 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
+from initaudit.model import ops
 from initaudit.model.functions import ACTIVATIONS
-from initaudit.model.graph import Graph, Node, Op
+from initaudit.model.graph import Graph, Node, Shape
 
-Shape = tuple[int, ...]
-
-LAYERS = (Op.LINEAR, Op.MATMUL, Op.CONV, Op.RECURRENT)
-FEATURES_LAST = (Op.LINEAR, Op.MATMUL, Op.EMBEDDING, Op.RECURRENT, Op.TRANSPOSE)
-KEEPS_LOGITS = (Op.MOVE, Op.SLICE, Op.POOL, Op.REDUCE, Op.MULTIPLY, Op.DIVIDE, Op.DROPOUT)
+LAYERS = (ops.Product, ops.Recurrent)
+FEATURES_LAST = (ops.Linear, ops.MatMul, ops.Embedding, ops.Recurrent, ops.Transpose)
+KEEPS_LOGITS = (ops.Move, ops.Slice, ops.Reduce, ops.Multiply, ops.Divide, ops.Dropout)
 
 
 def is_activation(node: Node) -> bool:
-    return node.op is Op.FUNCTION and node.attrs["name"] in ACTIVATIONS
+    named = isinstance(node.op, ops.Function) and node.op.name in ACTIVATIONS
+    return named or isinstance(node.op, ops.PRelu)
 
 
 def _carried(outer: int, batch: int, source: Shape, shape: Shape, node: Node) -> int | None:
     """Follow the batch from an input's axis to the output's axis that corresponds to it."""
-    reshaped = node.op is Op.MOVE and math.prod(source) == math.prod(shape)
-    if reshaped or (source == shape and node.op is not Op.TRANSPOSE):
+    reshaped = isinstance(node.op, ops.Move) and math.prod(source) == math.prod(shape)
+    if reshaped or (source == shape and not isinstance(node.op, ops.Transpose)):
         return outer
     axis = next((a for a in range(len(source)) if math.prod(source[: a + 1]) > outer), None)
     if axis is None or math.prod(source[: axis + 1]) % (outer * batch):
         return None
     within = outer // math.prod(source[:axis])
-    if node.op is Op.TRANSPOSE:
-        places = [node.attrs.get("perm", range(len(shape))[::-1]).index(axis)]
-    elif node.op is Op.SLICE and node.attrs.get("axis") == axis:
+    if isinstance(node.op, ops.Transpose):
+        places = [(node.op.perm or range(len(shape))[::-1]).index(axis)]
+    elif isinstance(node.op, ops.Slice) and node.op.axis == axis:
         return None
     else:
         places = [axis, axis + len(shape) - len(source), *range(len(shape))]
@@ -41,8 +42,8 @@ def _carried(outer: int, batch: int, source: Shape, shape: Shape, node: Node) ->
 class Layout:
     """Follows a graph, also while it grows, from the batch axis of its inputs."""
 
-    def __init__(self, graph: Graph, batch: int, batch_axis: int = 0) -> None:
-        self._nodes = graph.nodes
+    def __init__(self, nodes: Sequence[Node], batch: int, batch_axis: int = 0) -> None:
+        self._nodes = nodes
         self._batch = batch
         self._batch_axis = batch_axis
         self._outer: list[int | None] = []
@@ -61,7 +62,8 @@ class Layout:
         for node in self._nodes[len(self._outer) :]:
             inherited = bool(node.inputs) and self._channels_first[node.inputs[0]]
             self._channels_first.append(
-                node.op is Op.CONV or (inherited and node.op not in FEATURES_LAST)
+                isinstance(node.op, ops.Conv)
+                or (inherited and not isinstance(node.op, FEATURES_LAST))
             )
             self._outer.append(self._find_outer(node))
 
@@ -69,7 +71,7 @@ class Layout:
         shape, axis = node.shape, self._batch_axis
         if not shape or not math.prod(shape):
             return None
-        if node.op is Op.INPUT:
+        if isinstance(node.op, ops.Input):
             return math.prod(shape[:axis]) if shape[axis : axis + 1] == (self._batch,) else None
         for source in node.inputs:
             outer, source_shape = self._outer[source], self._nodes[source].shape
@@ -87,8 +89,9 @@ def reads_as_logits(graph: Graph, output: int) -> bool:
     if node.shape is not None and not (len(node.shape) in (2, 3) and node.shape[-1] > 1):
         return False
     while node.inputs:
-        biased = node.op is Op.ADD and graph.nodes[node.inputs[1]].op is Op.TENSOR
-        if not (biased or node.op in KEEPS_LOGITS or node.attrs.get("log")):
+        op, last = node.op, graph.nodes[node.inputs[-1]].op
+        biased = isinstance(op, ops.Add) and isinstance(last, ops.Stored)
+        if not (biased or isinstance(op, KEEPS_LOGITS) or (isinstance(op, ops.Softmax) and op.log)):
             break
         node = graph.nodes[node.inputs[0]]
-    return node.op in (Op.LINEAR, Op.MATMUL, Op.CONV)
+    return isinstance(node.op, ops.Product)

@@ -15,8 +15,9 @@ from typing import Any
 import numpy as np
 
 from initaudit.model.dtypes import DTYPES, Array
-from initaudit.model.functions import FUNCTIONS
+from initaudit.model.functions import FLAT, FUNCTIONS, is_dead
 from initaudit.model.measurements import Measured
+from initaudit.model.ops import Function
 from initaudit.model.tensor import ArrayTensor
 from initaudit.statistics.spectrum import spectrum
 from initaudit.statistics.sums import whole
@@ -27,8 +28,6 @@ BLOCK = 1 << 22
 SAMPLE = 1 << 15
 #: A mean square in this range lost nothing to float32's underflow or overflow.
 SAFE_SQUARES = (1e-24, 1e24)
-#: Below this slope an activation passes next to no gradient.
-FLAT_SLOPE = 0.02
 #: The rank is taken at the inputs of this many last layers, on at most these rows and columns.
 RANKED_LAYERS, RANK_ROWS, RANK_COLUMNS = 2, 128, 1024
 
@@ -42,17 +41,15 @@ def thinning(length: int, wanted: int) -> slice:
 
 
 @cache
-def _flat_ends(name: str, params: tuple[float, ...]) -> tuple[float, float, float]:
-    """The inputs below which an activation is dead, and below and above which it is saturated."""
+def _flat_ends(function: Function) -> tuple[float, float]:
+    """The inputs below and above which an activation is saturated. A flat zero is dead instead."""
     grid = np.arange(-16, 16, 1 / 64)
-    values = FUNCTIONS[name](grid, *params)
-    steep = np.flatnonzero(np.abs(np.gradient(values, grid)) >= FLAT_SLOPE)
-    if not len(steep) or name == "sin":
-        return -math.inf, -math.inf, math.inf
-    low = float(grid[steep[0]]) if steep[0] else -math.inf
-    high = float(grid[steep[-1]]) if steep[-1] < len(grid) - 1 else math.inf
-    ends_at_zero = abs(values[steep[0]]) < 0.1
-    return (low, -math.inf, high) if ends_at_zero else (-math.inf, low, high)
+    values = FUNCTIONS[function.name](grid, *function.params)
+    steep = np.flatnonzero(np.abs(np.gradient(values, grid)) >= FLAT)
+    if not len(steep) or function.name == "sin":
+        return -math.inf, math.inf
+    low = float(grid[steep[0]]) if steep[0] and abs(values[0]) > 10 * FLAT else -math.inf
+    return low, float(grid[steep[-1]]) if steep[-1] < len(grid) - 1 else math.inf
 
 
 def _rank(rows: Array) -> dict[str, Any]:
@@ -127,18 +124,31 @@ class Meter:
             spread = spread - spread.mean(1)[:, None]
         self._rms(node, "signal", spread, math.sqrt(batch / (batch - 1)))
 
+    def _extremes(self, x: Any, channels_first: bool) -> tuple[Any, Any]:
+        """Each unit's lowest and highest value over the batch."""
+        xp, spatial = self._xp, channels_first and x.ndim > 2
+        rows = x.reshape(*x.shape[:2], -1) if spatial else x.reshape(-1, x.shape[-1], 1)
+        low, high = xp.amin(xp.amin(rows, 0), 1), xp.amax(xp.amax(rows, 0), 1)
+        return self._widened(low), self._widened(high)
+
+    def dead(self, node: int, after: Any, before: Any = None, channels_first: bool = False) -> None:
+        """The share of dead units. Without ``before``, their mean range stands in for it."""
+        with np.errstate(all="ignore"):
+            low, high = self._extremes(after, channels_first)
+            driven = (high - low).mean()
+            if before is not None:
+                lowest, highest = self._extremes(before, channels_first)
+                driven = highest - lowest
+            dead = is_dead(self._xp.maximum(high, -low), driven)
+        self._entries.append((node, "dead", None, self._widened(dead).mean()))
+
     def activation(
-        self, node: int, before: Any, name: str, params: tuple[float, ...], channels_first: bool
+        self, node: int, function: Function, before: Any, after: Any, channels_first: bool
     ) -> None:
-        """Dead units and saturated values, from the activation's input."""
-        dead, low, high = _flat_ends(name, params)
-        if dead > -math.inf and before.ndim > 1:
-            if channels_first and before.ndim > 2:
-                rows = before.reshape(*before.shape[:2], -1)
-                peaks = self._xp.amax(self._xp.amax(rows, 0), 1)
-            else:
-                peaks = self._xp.amax(before.reshape(-1, before.shape[-1]), 0)
-            self._entries.append((node, "dead", None, self._widened(peaks <= dead).mean()))
+        """Dead units and saturated values, from the activation's input and output."""
+        low, high = _flat_ends(function)
+        if low == -math.inf and before.ndim > 1 and math.prod(before.shape):
+            self.dead(node, after, before, channels_first)
         if low > -math.inf or high < math.inf:
             flat = before.reshape(-1)
             sample = flat[thinning(len(flat), SAMPLE)]

@@ -16,7 +16,7 @@ def normalize_on_the_batch(
 ) -> dict[str, str]:
     """``folded`` layers get their norm back. Returns the new names of their own outputs."""
     opset, values = parsed.walk.shared.opset, parsed.walk.values
-    graph, renamed, nodes = parsed.walk.shared.graph, {}, []
+    graph, renamed, nodes = parsed.walk.graph, {}, []
     for node in proto.graph.node:
         output = node.output[0] if node.output else ""
         value = values.get(output)

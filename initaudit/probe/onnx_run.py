@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from initaudit.analysis.layers import State
 from initaudit.analysis.pipeline import analyse
 from initaudit.errors import ReadError, UsageError
 from initaudit.formats import onnx as onnx_format
 from initaudit.formats.onnx.reader import Parsed, parse
+from initaudit.model import ops
 from initaudit.model.dtypes import Array
-from initaudit.model.graph import Graph, Node, Op
+from initaudit.model.graph import Graph, Node
 from initaudit.model.measurements import Measured, Measurements
 from initaudit.model.network import Model
 from initaudit.probe.extras import require
@@ -22,7 +24,7 @@ from initaudit.probe.layout import LAYERS, Layout, is_activation, reads_as_logit
 from initaudit.probe.measuring import Meter
 
 #: Their values are those of their input, or come from no input at all.
-UNMEASURED = (Op.MOVE, Op.TRANSPOSE, Op.SLICE, Op.INDEX, Op.INPUT, Op.TENSOR, Op.CONSTANT)
+UNMEASURED = (ops.Move, ops.Transpose, ops.Slice, ops.Index, ops.Input, ops.Stored, ops.Constant)
 _CUDA, _CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 
 
@@ -42,40 +44,41 @@ def _providers(device: Any) -> tuple[str, list[Any]]:
 
 def _operand(node: Node) -> int | None:
     """The input that a node's own measures are taken from, if any."""
-    return node.inputs[0] if is_activation(node) or node.op in (*LAYERS, Op.SOFTMAX) else None
+    reads = is_activation(node) or isinstance(node.op, (*LAYERS, ops.Softmax))
+    return node.inputs[0] if reads else None
 
 
 def _watched(parsed: Parsed) -> dict[int, str]:
     """The nodes to measure, with the names of their values in the file."""
-    graph = parsed.walk.shared.graph
+    graph = parsed.walk.graph
     operands = {*map(_operand, graph.nodes), *graph.outputs}
     watched: dict[int, str] = {}
     for name, value in parsed.walk.values.items():
         if value is None or value.node is None or value.integer or value.stored or not name:
             continue
         op = graph.nodes[value.node].op
-        wanted = value.node in operands or op not in UNMEASURED
-        if wanted and (value.dynamic or op is Op.EMBEDDING):
+        wanted = value.node in operands or not isinstance(op, UNMEASURED)
+        if wanted and (value.dynamic or isinstance(op, ops.Embedding)):
             watched.setdefault(value.node, name)
     return watched
 
 
 def _measure(graph: Graph, runs: list[dict[int, Array]], batch: int) -> dict[int, Measured]:
     """Each run gives every place another input, so the spread over runs is the signal."""
-    meter, layout, varies = Meter(np), Layout(graph, batch), set[int]()
+    meter, layout, varies = Meter(np), Layout(graph.nodes, batch), set[int]()
     # Single rows differ from run to run. A batch is only rotated, and says nothing new.
     distinct = runs if batch == 1 else runs[:1]
     for index, node in enumerate(graph.nodes):
-        if node.op is Op.INPUT or not varies.isdisjoint(node.inputs):
+        if isinstance(node.op, ops.Input) or not varies.isdisjoint(node.inputs):
             varies.add(index)
         if (source := _operand(node)) is not None and source in runs[0]:
             before, first = np.concatenate(_alike(distinct, source)), layout.channels_first(source)
-            if node.op is Op.FUNCTION:
-                name, params = node.attrs["name"], node.attrs.get("params", ())
-                meter.activation(index, before, name, params, first)
-            elif node.op is Op.SOFTMAX and node.attrs.get("size") in (None, before.shape[-1]):
+            if isinstance(node.op, ops.Function) and index in runs[0]:
+                after = np.concatenate(_alike(distinct, index))
+                meter.activation(index, node.op, before, after, first)
+            elif isinstance(node.op, ops.Softmax) and node.op.size in (None, before.shape[-1]):
                 meter.logits(index, before)
-            elif node.op in LAYERS and not varies.issuperset(node.inputs):
+            elif isinstance(node.op, LAYERS) and not varies.issuperset(node.inputs):
                 meter.representation(source, before, first)
         if index in runs[0]:
             meter.values(index, np.stack(_alike(distinct, index)))
@@ -97,17 +100,22 @@ def _first_loss(logits: Array) -> float:
 
 def _computed(graph: Graph) -> list[int]:
     """The nodes that stay the same when functions are inlined and weights un-shared."""
-    return [i for i, node in enumerate(graph.nodes) if node.op not in (Op.TENSOR, Op.CONSTANT)]
+    given = (ops.Stored, ops.Constant)
+    return [i for i, node in enumerate(graph.nodes) if not isinstance(node.op, given)]
 
 
 def _fresh_folded(model: Model) -> set[int]:
     """The layers whose folded batch norm has seen no data, so that only a batch can stand in."""
     assert model.graph is not None
     nodes = model.graph.nodes
-    folded = {i: nodes[n.inputs[1]] for i, n in enumerate(nodes) if n.attrs.get("folded_norm")}
-    layers = analyse(model).layer_named if folded else {}
-    trained = {name for name, layer in layers.items() if layer.state == "trained"}
-    return {index for index, weight in folded.items() if weight.attrs.get("name") not in trained}
+    folded = {
+        index: nodes[node.inputs[1]].op
+        for index, node in enumerate(nodes)
+        if isinstance(node.op, ops.Product) and node.op.folded_norm
+    }
+    layers = analyse(model).layers if folded else ()
+    trained = {ops.Stored(layer.name) for layer in layers if layer.state is State.TRAINED}
+    return {index for index, weight in folded.items() if weight not in trained}
 
 
 def probe_onnx(model: Model, example_inputs: Any = None, device: Any = None) -> Model:
@@ -126,7 +134,7 @@ def probe_onnx(model: Model, example_inputs: Any = None, device: Any = None) -> 
         onnx_format.write_copy(model, changed, path)
         runnable = Runnable(path, model.path)
         parsed = parse(path)
-        graph, watched, failure = parsed.walk.shared.graph, _watched(parsed), None
+        graph, watched, failure = parsed.walk.graph, _watched(parsed), None
         graph_ids = dict(zip(_computed(graph), _computed(model.graph), strict=True))
         fresh = _fresh_folded(model)
         folded = {index for index, original in graph_ids.items() if original in fresh}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 
 from initaudit.errors import ModelCodeError, UsageError
-from initaudit.model.graph import Graph
+from initaudit.model.graph import Graph, Node
 from initaudit.model.measurements import Measured, Measurements
 from initaudit.probe.batch import Batch
 from initaudit.probe.layout import reads_as_logits
@@ -71,13 +72,13 @@ def _loss(graph: Graph, outputs: list[torch.Tensor]) -> tuple[Any, torch.Tensor 
     return sum(_projection(x, random) if x.ndim else x for x, _ in floats), None
 
 
-def _places(graph: Graph) -> list[tuple[Any, ...]]:
+def _places(nodes: Sequence[Node]) -> list[tuple[Any, ...]]:
     """A key for each node that holds across runs, even if routing differs somewhere."""
     seen: Counter[tuple[Any, ...]] = Counter()
     places = []
-    for node in graph.nodes:
-        seen[node.module, node.op] += 1
-        places.append((node.module, node.op, seen[node.module, node.op]))
+    for node in nodes:
+        seen[node.module, type(node.op)] += 1
+        places.append((node.module, type(node.op), seen[node.module, type(node.op)]))
     return places
 
 
@@ -124,8 +125,8 @@ class _Passes:
             for output in outputs:
                 watcher.measure(output)
             quiet = watcher.meter.fields(to_numpy)
-        nodes = {place: node for node, place in enumerate(_places(graph))}
-        places = _places(watcher.builder.graph)
+        nodes = {place: node for node, place in enumerate(_places(graph.nodes))}
+        places = _places(watcher.builder.nodes)
         for found in fields.values():
             found.update(rank=None, rank_limit=None)
         for node, found in quiet.items():

@@ -88,7 +88,7 @@ def traced_run(
         home = placement.device or next((p.device for p in module.parameters()), None)
         inputs = batch.map(lambda x: placement._replace(device=home).move(x, copy=True))
         for tensor in inputs.tensors():
-            tracer.add_input(tensor)
+            tracer.builder.add_input(tracer.value(tensor))
         with tracer.tracing(module):
             module.train()
             returned = module(*inputs.args, **inputs.kwargs)

@@ -14,8 +14,9 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from initaudit.formats.aten.builder import Builder, Value, summarize
+from initaudit.formats.aten.builder import Builder, Value
 from initaudit.formats.aten.translate import canonical, translate
+from initaudit.model import ops
 from initaudit.model.graph import Graph
 from initaudit.probe.measuring import SAMPLE, thinning
 from initaudit.probe.recurrent import is_stack, layer_by_layer
@@ -98,7 +99,7 @@ class Tracer(TorchFunctionMode):
         self.scripted = False
         self._sandbox = sandbox
         self._values: dict[int, tuple[weakref.ref[torch.Tensor], Value]] = {}
-        self._samples: list[tuple[torch.Tensor, Callable[[dict[str, float]], None]]] = []
+        self._samples: dict[int, torch.Tensor] = {}
         self._paths: list[str] = []
         self._opening: list[Any] = []
         self._busy = False
@@ -119,23 +120,11 @@ class Tracer(TorchFunctionMode):
         value.describe = partial(self._describe, weakref.ref(tensor))
         return value
 
-    def _describe(self, reference: weakref.ref[torch.Tensor], attrs: dict[str, Any]) -> None:
-        self._sample(reference(), attrs.update)
-
-    def _sample(self, tensor: torch.Tensor | None, use: Callable[[dict[str, float]], None]) -> None:
-        """Summarize a tensor once the run is over, so that a GPU is not waited for now."""
-        if tensor is not None and is_dense(tensor):
+    def _describe(self, reference: weakref.ref[torch.Tensor], node: int) -> None:
+        """A constant is summarized once the run is over, so that a GPU is not waited for now."""
+        if (tensor := reference()) is not None and is_dense(tensor):
             flat = tensor.detach().reshape(-1)
-            self._samples.append(
-                (flat[thinning(len(flat), SAMPLE)].to(torch.float32, copy=True), use)
-            )
-
-    def add_input(self, tensor: torch.Tensor) -> None:
-        value = self.value(tensor)
-        self.builder.add_input(value)
-        attrs = self.builder.graph.nodes[-1].attrs
-        # An input of one repeated value stands for a shape, not for the data.
-        self._sample(tensor, lambda found: attrs.update({} if "value" in found else found))
+            self._samples[node] = flat[thinning(len(flat), SAMPLE)].to(torch.float32, copy=True)
 
     def add_weight(self, tensor: torch.Tensor, names: Sequence[str]) -> None:
         value = self.value(tensor)
@@ -210,7 +199,7 @@ class Tracer(TorchFunctionMode):
         outputs = targets or tensors_in([result])
         if not outputs or (not targets and any(result is tensor for tensor in call.tensors())):
             return result
-        first_node = len(self.builder.graph.nodes)
+        first_node = len(self.builder.nodes)
         args = [
             self._symbolic(arg, i == 1 and call.name == "getitem")
             for i, arg in enumerate(call.args)
@@ -255,7 +244,7 @@ class Tracer(TorchFunctionMode):
         return argument
 
     def finish(self, outputs: Sequence[torch.Tensor]) -> Graph:
-        self.builder.finish([self.value(tensor) for tensor in outputs])
-        for sample, use in self._samples:
-            use(summarize(to_numpy(sample)))
-        return self.builder.graph
+        graph = self.builder.finish([self.value(tensor) for tensor in outputs])
+        for node, sample in self._samples.items():
+            self.builder.describe(node, ops.Constant.of(to_numpy(sample)))
+        return graph

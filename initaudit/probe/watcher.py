@@ -10,15 +10,16 @@ import torch
 
 from initaudit.formats.aten.arithmetic import DROPOUTS
 from initaudit.formats.aten.layers import ATTENTIONS
+from initaudit.model import ops
 from initaudit.model.functions import ACTIVATIONS
-from initaudit.model.graph import Node, Op
+from initaudit.model.graph import Node
 from initaudit.probe.batch import Batch
 from initaudit.probe.layout import LAYERS, Layout, is_activation
 from initaudit.probe.measuring import Meter, thinning
 from initaudit.probe.sandbox import Sandbox
 from initaudit.probe.tracer import Invocation, Tracer, is_dense
 
-ALWAYS_MEASURED = (Op.EMBEDDING, Op.NORM, Op.ATTENTION, Op.SOFTMAX, Op.POOL, Op.ADD)
+ALWAYS_MEASURED = (ops.Embedding, ops.Norm, ops.Attention, ops.Softmax, ops.Pool, ops.Add)
 #: Their output shows as well as their input which units are flat.
 CLAMPS = ("relu", "relu6", "hardtanh")
 #: The sequences, heads and queries whose attention logits are computed again to be measured.
@@ -52,7 +53,7 @@ def _expected_draw(call: Invocation) -> torch.Tensor:
     return (target if call.in_place else torch.empty_like(target)).copy_(torch.as_tensor(chance))
 
 
-def _attention_logits(call: Invocation, attrs: dict[str, Any]) -> torch.Tensor:
+def _attention_logits(call: Invocation, scale: float | None) -> torch.Tensor:
     """A sample of the logits that a fused attention op never shows."""
     query, key = (_argument(call, *place).detach() for place in enumerate(("query", "key")))
     length, tokens = query.shape[-2], key.shape[-2]
@@ -61,9 +62,9 @@ def _attention_logits(call: Invocation, attrs: dict[str, Any]) -> torch.Tensor:
     query, key = query[some][..., rows, :].float(), key[some].float()
     if query.ndim > 2 and query.shape[-3] > key.shape[-3]:  # grouped queries
         key = key.repeat_interleave(query.shape[-3] // key.shape[-3], -3)
-    logits: torch.Tensor = query @ key.mT * attrs.get("scale", query.shape[-1] ** -0.5)
+    logits: torch.Tensor = query @ key.mT * (scale or query.shape[-1] ** -0.5)
     mask = call.kwargs.get("attn_mask", call.args[3] if len(call.args) > 3 else None)
-    if attrs["causal"]:
+    if _argument(call, ATTENTIONS[call.name] + 1, "is_causal"):
         mask = torch.ones(length, tokens, dtype=torch.bool, device=logits.device).tril()
     if isinstance(mask, torch.Tensor):
         mask = mask.detach()[some if mask.ndim == 4 else slice(None)]
@@ -85,7 +86,7 @@ class Watcher(Tracer):
         self.fixed: set[int] = set()
         self._quiet = quiet
         self._rows = batch.size
-        self._layout = Layout(self.builder.graph, batch.size, batch.axis)
+        self._layout = Layout(self.builder.nodes, batch.size, batch.axis)
         self._measured: set[int] = set()
         self._unhooked: list[tuple[int, torch.Tensor]] = []
         self._activation_input: torch.Tensor | None = None
@@ -111,17 +112,19 @@ class Watcher(Tracer):
     def recorded(self, call: Invocation, outputs: list[torch.Tensor], first_node: int) -> None:
         tensors = call.tensors()
         self._note_weights(tensors)
-        nodes = self.builder.graph.nodes[first_node:]
+        nodes = self.builder.nodes[first_node:]
         inputs = [self.value(tensor) for tensor in tensors]
         weighted = any(value.learned and not value.varies for value in inputs)
-        if weighted and any(node.op in LAYERS for node in nodes):
+        if weighted and any(isinstance(node.op, LAYERS) for node in nodes):
             self._layer_input(next((x for x in tensors if self.value(x).varies), None))
         for node in nodes:
             self._inspect(call, node, outputs[0])
         varies = self.value(outputs[0]).varies
         if any(
-            node.op is Op.EMBEDDING
-            or (varies and (weighted or node.op in ALWAYS_MEASURED or is_activation(node)))
+            isinstance(node.op, ops.Embedding)
+            or (
+                varies and (weighted or isinstance(node.op, ALWAYS_MEASURED) or is_activation(node))
+            )
             for node in nodes
         ):
             self.measure(outputs[0])
@@ -142,20 +145,21 @@ class Watcher(Tracer):
     def _inspect(self, call: Invocation, node: Node, output: torch.Tensor) -> None:
         """Take the measures that need an op's input."""
         place = self.value(output).node
-        if self._quiet or place is None or self.builder.graph.nodes[place] is not node:
+        if self._quiet or place is None or self.builder.nodes[place] is not node:
             return
         if not is_dense(output) or not output.ndim:
             return
         x = (
             call.tensors()[0] if self._activation_input is None else self._activation_input
         ).detach()
-        if is_activation(node):
-            name, params = node.attrs["name"], node.attrs.get("params", ())
-            self.meter.activation(place, x, name, params, self._layout.channels_first(place))
-        elif node.op is Op.SOFTMAX:
-            self.meter.logits(place, x.movedim(node.attrs["axis"], -1))
-        elif node.op is Op.ATTENTION:
-            self.meter.logits(place, _attention_logits(call, node.attrs))
+        if isinstance(node.op, ops.Function) and is_activation(node):
+            first = self._layout.channels_first(place)
+            self.meter.activation(place, node.op, x, output.detach(), first)
+        elif isinstance(node.op, ops.Softmax):
+            axis = _argument(call, 1, "dim")
+            self.meter.logits(place, x.movedim(-1 if axis is None else axis, -1))
+        elif isinstance(node.op, ops.Attention):
+            self.meter.logits(place, _attention_logits(call, node.op.scale))
 
     def measure(self, tensor: torch.Tensor) -> int | None:
         """Measure a tensor as it is now, once, and return its node."""

@@ -1,4 +1,4 @@
-"""Emits the nodes of single modules, and keeps track of the signal that flows between them."""
+"""Emits the nodes of single modules, and keeps track of the signal that signals between them."""
 
 from __future__ import annotations
 
@@ -6,15 +6,23 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from initaudit.model.graph import Graph, Op
+from initaudit.model import ops
+from initaudit.model.graph import Emitter
+from initaudit.model.guesses import Guess, Guesses
 from initaudit.model.hints import Hints
 from initaudit.model.network import Model
+from initaudit.model.ops import Cell, Function, NormKind, Source
+from initaudit.model.tensor import Tensor
 from initaudit.rebuild import names
-from initaudit.rebuild.flow import Flow, Function
-from initaudit.rebuild.tree import Job, Stored, Unit
+from initaudit.rebuild.signal import Signal
+from initaudit.rebuild.tree import StoredKey, Type, Unit
 
 #: By the number of gates.
-CELLS = {4: ("lstm", "ifgo"), 3: ("gru", "rzn"), 1: ("tanh", "h")}
+CELLS = {cell.gates: cell for cell in (Cell.LSTM, Cell.GRU, Cell.TANH)}
+#: Of the common activations, tanh is the least like the ReLU that is assumed.
+OTHER_ACTIVATION = "tanh"
+#: The values of a gain that are read to see where it is centred.
+GAIN_SAMPLE = 64
 
 
 def setting(sources: list[Mapping[str, Any]], keys: tuple[str, ...], kind: type) -> Any:
@@ -29,152 +37,134 @@ def _sane(value: Any) -> bool:
 
 def stated(unit: Unit) -> Function | None:
     """The activation that a module's class or name says it is."""
-    if unit.job is not Job.ACTIVATION or not (name := names.activation(unit.kind or unit.name)):
+    if unit.type is not Type.ACTIVATION or not (name := names.activation(unit.kind or unit.name)):
         return None
     values = [unit.attrs.get(key) for key in names.ACTIVATION_PARAMS.get(name, ())]
     params = tuple(float(v) for v in values if isinstance(v, int | float) and abs(v) < 1e9)
-    return Function(name, _source(unit), params if len(params) == len(values) else ())
+    return Function(name, params if len(params) == len(values) else (), _source(unit))
 
 
-def configured(source: Mapping[str, Any], origin: str) -> Function | None:
+def configured(source: Mapping[str, Any], origin: Source) -> Function | None:
     """The activation that a config or a module's attributes name."""
     said = setting([source], names.ACTIVATION_KEYS, str)
     name = said and names.activation(said)
-    return Function(name, origin) if name else None
+    return Function(name, (), origin) if name else None
 
 
-def _source(unit: Unit) -> str:
-    return "module" if unit.kind else "name"
+def _source(unit: Unit) -> Source:
+    return Source.MODULE if unit.kind else Source.NAME
 
 
-class Builder:
+def _gains_near_zero(root: Unit, tensors: Mapping[str, Tensor]) -> dict[Unit, bool]:
+    """If most norms without a shift have a gain near zero: those, and whether it is exactly so."""
+    norms = [x for x in root.leaves() if x.type is Type.NORM and x.weight and not x.bias]
+    found: dict[Unit, bool] = {}
+    for index, norm in enumerate(norms):
+        if 2 * (index - len(found)) >= len(norms):
+            break
+        assert norm.weight is not None
+        values = tensors[norm.weight.key].first(GAIN_SAMPLE)
+        if abs(values).max() < 0.5:
+            found[norm] = not values.any()
+    return found if 2 * len(found) > len(norms) else {}
+
+
+class Builder(Emitter):
     """The graph so far."""
 
-    def __init__(self, model: Model, hints: Hints) -> None:
-        self.graph = Graph()
-        self.model = model
+    def __init__(
+        self,
+        model: Model,
+        tensors: Mapping[str, Tensor],
+        hints: Hints,
+        guesses: Guesses,
+        root: Unit,
+    ) -> None:
+        super().__init__()
+        self.tensors, self.hints, self.guesses = tensors, hints, guesses
+        self.outputs: list[int] = []
         self.config: Mapping[str, Any] = model.config
         #: For layers whose activation nothing nearer tells.
-        self.habit = Function("relu", "assumed")
+        self.usual_activation = Function("relu", (), Source.ASSUMED)
         if hints.activation:
-            self.habit = Function(hints.activation, "user")
-        #: The node of the layer that ``apply`` emitted last.
-        self.last_layer: int | None = None
-        self._tensors: dict[str, int] = {}
+            self.usual_activation = Function(hints.activation, (), Source.USER)
+        self._small_gains = _gains_near_zero(root, tensors)
+        for unit in root.leaves():
+            if unit.type is Type.ACTIVATION and (slopes := unit.tensors.get("weight")):
+                unit.attrs = {"slope": float(tensors[slopes.key].first(ops.MOST_SLOPES).mean())}
 
-    def add(self, op: Op, *inputs: int, unit: Unit | None = None, **attrs: Any) -> int:
-        given = {name: value for name, value in attrs.items() if value is not None}
-        return self.graph.add(op, *inputs, module=unit.path if unit else "", **given)
+    def tensor(self, stored: StoredKey) -> int:
+        return self.stored(stored.key, stored.shape)
 
-    def tensor(self, stored: Stored) -> int:
-        if stored.key not in self._tensors:
-            self._tensors[stored.key] = self.graph.add(
-                Op.TENSOR, shape=stored.shape, name=stored.key
-            )
-        return self._tensors[stored.key]
+    def start(self, width: int) -> Signal:
+        return Signal(self.add(ops.Input()), width)
 
-    def scaled(self, node: int, factor: float) -> int:
-        return self.add(Op.MULTIPLY, node, self.add(Op.CONSTANT, value=factor))
+    def end(self, signal: Signal | None) -> None:
+        if signal is not None:
+            self.outputs.append(signal.node)
 
-    def start(self, width: int, integer: bool = False) -> Flow:
-        """A new input. All but the first are guesses: the signal may well come from a layer."""
-        guessed = bool(self.graph.nodes) and not integer
-        return Flow(self.add(Op.INPUT, integer=integer or None, guessed=guessed or None), width)
+    def apply_function(self, node: int, function: Function, unit: Unit | None = None) -> int:
+        assumed = function.source is Source.ASSUMED
+        if assumed and not self.guesses.holds(Guess.ACTIVATION, unit.path if unit else ""):
+            function = Function(OTHER_ACTIVATION, (), Source.ASSUMED)
+        return node if function.name == "none" else self.add(function, node)
 
-    def end(self, flow: Flow | None) -> None:
-        if flow is not None:
-            self.graph.outputs.append(flow.node)
-
-    def function(self, node: int, function: Function, unit: Unit | None = None) -> int:
-        name, source, params = function
-        if name == "none":
-            return node
-        return self.add(
-            Op.FUNCTION, node, unit=unit, name=name, source=source, params=params or None
-        )
-
-    def activate(self, flow: Flow) -> Flow:
-        """Apply the activation that is due, if any."""
-        if flow.due is None:
-            return flow
-        if flow.due.name == "none" and flow.layer is not None:
-            self.graph.nodes[flow.layer].attrs["source"] = flow.due.source
-        return Flow(self.function(flow.node, flow.due, flow.last), flow.width, grid=flow.grid)
+    def activate(self, signal: Signal) -> Signal:
+        """Apply the pending activation, if any."""
+        if signal.pending is None:
+            return signal
+        node = self.apply_function(signal.node, signal.pending, signal.last)
+        return Signal(node, signal.width, grid=signal.grid)
 
     def apply(self, unit: Unit, node: int, width: int = 0) -> int:
         """A linear layer or a convolution with its bias and adapters, on ``width`` channels."""
         out = node
         if unit.weight is not None:
-            out = self.last_layer = self._product(unit, node, width)
-            if unit.job is Job.CONV and (gain := unit.tensors.get(names.STANDARDIZED_GAIN)):
-                out = self.add(Op.MULTIPLY, out, self.tensor(gain), unit=unit)
-            if unit.bias is not None:
-                out = self.add(Op.ADD, out, self.tensor(unit.bias), unit=unit)
+            gain = unit.tensors.get(names.STANDARDIZED_GAIN) if unit.type is Type.CONV else None
+            out = self._product(unit, unit.weight, node, width, gain is not None)
+            out = self.affine(out, gain and self.tensor(gain), unit.bias and self.tensor(unit.bias))
         for pair in unit.adapters:
             update = node
             for factor in pair:
-                op = Op.LINEAR if len(factor.shape) == 2 else Op.CONV
-                update = self.add(op, update, self.tensor(factor), unit=unit, source="name")
-            out = self.add(Op.ADD, out, update, unit=unit)
+                op = ops.Linear() if len(factor.shape) == 2 else ops.Conv()
+                update = self.add(op, update, self.tensor(factor))
+            out = self.add(ops.Add(), out, update)
         return out
 
-    def _product(self, unit: Unit, node: int, width: int) -> int:
-        assert unit.weight is not None
-        weight, shape = self.tensor(unit.weight), unit.weight.shape
-        source = _source(unit)
-        kind, has_gain = names.word(unit.kind), names.STANDARDIZED_GAIN in unit.tensors
-        if kind in names.STANDARDIZED_CLASS or (has_gain and unit.job is Job.CONV):
-            weight = self.add(Op.NORM, weight, unit=unit, kind="layer", eps=1e-8)
-            if has_gain or kind in names.SCALED_CLASS:
+    def _product(self, unit: Unit, stored: StoredKey, node: int, width: int, gained: bool) -> int:
+        weight, shape, kind = self.tensor(stored), stored.shape, names.word(unit.kind)
+        if gained or kind in names.STANDARDIZED_CLASS:
+            weight = self.add(ops.Norm(NormKind.LAYER, 1e-8), weight)
+            if gained or kind in names.SCALED_CLASS:
                 scale = setting([unit.attrs], ("scale",), float)
                 weight = self.scaled(weight, scale or math.prod(shape[1:]) ** -0.5)
-        if unit.job is Job.LINEAR:
-            op = Op.MATMUL if unit.inputs_first else Op.LINEAR
-            return self.add(op, node, weight, unit=unit, source=source)
+        if unit.type is Type.LINEAR:
+            return self.add(ops.MatMul() if unit.inputs_first else ops.Linear(), node, weight)
         groups = setting([unit.attrs], ("groups",), int) or max(width // unit.width_in, 1)
         stride = unit.attrs.get("stride")
         if not (isinstance(stride, tuple) and all(type(n) is int and _sane(n) for n in stride)):
             # Nearly every transposed convolution doubles the size.
             stride = tuple(2 if unit.inputs_first and n > 1 else 1 for n in shape[2:])
-        return self.add(
-            Op.CONV,
-            node,
-            weight,
-            unit=unit,
-            groups=1 if shape[0] % groups else groups,
-            stride=stride,
-            transposed=unit.inputs_first or None,
-            source=source,
-        )
+        groups = 1 if shape[0] % groups else groups
+        return self.add(ops.Conv(False, groups, math.prod(stride), unit.inputs_first), node, weight)
+
+    def _adds_one(self, unit: Unit) -> bool:
+        """Whether a norm stores its gain minus one."""
+        if unit not in self._small_gains:
+            return False
+        if self._small_gains[unit]:
+            return self.guesses.holds(Guess.OFFSET_GAINS, unit.path)
+        return not self.guesses.holds(Guess.PLAIN_GAINS, unit.path)
 
     def norm(self, unit: Unit, node: int) -> int:
         sources = [unit.attrs, self.config]
-        kind, eps = unit.norm_kind, setting(sources, names.EPS_KEYS, float)
-        node = self.add(Op.NORM, node, unit=unit, kind=kind, eps=eps)
-        if unit.weight is not None:
-            gain = self.tensor(unit.weight)
-            offset = setting(sources, names.OFFSET_NORM_KEYS, bool) or unit.attrs.get("offset") == 1
-            if offset or names.word(unit.kind) in names.OFFSET_NORM_CLASS:
-                gain = self.add(Op.ADD, gain, self.add(Op.CONSTANT, value=1.0))
-            node = self.add(Op.MULTIPLY, node, gain, unit=unit)
-        return (
-            node if unit.bias is None else self.add(Op.ADD, node, self.tensor(unit.bias), unit=unit)
-        )
-
-    def lookup(self, unit: Unit, ids: int) -> int:
-        assert unit.weight is not None
-        padding = unit.attrs.get("padding_idx")
-        valid = type(padding) is int and 0 <= padding < unit.weight.shape[0]
-        source = _source(unit)
-        table = self.tensor(unit.weight)
-        return self.add(
-            Op.EMBEDDING,
-            ids,
-            table,
-            unit=unit,
-            padding_idx=padding if valid else None,
-            source=source,
-        )
+        eps = setting(sources, names.EPS_KEYS, float)
+        node = self.add(ops.Norm(unit.norm_kind, eps) if eps else ops.Norm(unit.norm_kind), node)
+        gain = unit.weight and self.tensor(unit.weight)
+        stated = setting(sources, names.OFFSET_NORM_KEYS, bool) or unit.attrs.get("offset") == 1
+        if gain is not None and (stated or self._adds_one(unit)):
+            gain = self.affine(gain, None, self.number(1))
+        return self.affine(node, gain, unit.bias and self.tensor(unit.bias))
 
     def recurrent(self, unit: Unit, node: int) -> int:
         """Every layer and direction of ``nn.LSTM``, ``nn.GRU``, ``nn.RNN`` or a cell."""
@@ -186,7 +176,7 @@ class Builder:
             ways = [way for way in found if way is not None]
             if not ways:
                 break
-            node = ways[0] if len(ways) == 1 else self.add(Op.CONCAT, *ways, unit=unit)
+            node = ways[0] if len(ways) == 1 else self.add(ops.Concat(), *ways)
         return node
 
     def _direction(self, unit: Unit, node: int, suffix: str) -> int | None:
@@ -197,14 +187,9 @@ class Builder:
         if inputs is None or hidden is None or len(hidden.shape) != 2:
             return None
         units = ((projection or hidden).shape or (1,))[-1]
-        cell, gates = CELLS.get(hidden.shape[0] // units, CELLS[1])
+        cell = CELLS.get(hidden.shape[0] // units, Cell.TANH)
         if unit.attrs.get("nonlinearity") == "relu":
-            cell = "relu"
+            cell = Cell.RELU
         operands = [self.tensor(tensor) for tensor in (inputs, hidden, *biases) if tensor]
-        source = _source(unit)
-        node = self.add(
-            Op.RECURRENT, node, *operands, unit=unit, cell=cell, gates=gates, source=source
-        )
-        if projection is not None:
-            node = self.add(Op.LINEAR, node, self.tensor(projection), unit=unit, source=source)
-        return node
+        node = self.add(ops.Recurrent(cell), node, *operands)
+        return self.add(ops.Linear(), node, self.tensor(projection)) if projection else node

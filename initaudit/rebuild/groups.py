@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from itertools import pairwise
 
+from initaudit.model.guesses import Guesses
 from initaudit.rebuild import names
 from initaudit.rebuild.leaves import make_table, set_leaf, unpack_layers
 from initaudit.rebuild.order import arrange
-from initaudit.rebuild.tree import LAYERS, Job, Unit
+from initaudit.rebuild.tree import LAYERS, Type, Unit
 
 
 def projections(unit: Unit) -> list[Unit]:
@@ -22,7 +23,7 @@ def _is_head(unit: Unit) -> bool:
 
 def is_head_list(unit: Unit) -> bool:
     """Attention that is written as one module for each head."""
-    return unit.job is Job.GROUP and unit.is_list and all(map(_is_head, unit.children))
+    return unit.type is Type.GROUP and unit.is_list and all(map(_is_head, unit.children))
 
 
 def _attends(unit: Unit) -> bool:
@@ -37,7 +38,7 @@ def _attends(unit: Unit) -> bool:
 
 def is_block(unit: Unit) -> bool:
     """Whether it is one of a row of custom modules, with several layers and no such row inside."""
-    if unit.job is not Job.GROUP or unit.parent is None or unit.has_blocks or not unit.layers:
+    if unit.type is not Type.GROUP or unit.parent is None or unit.has_blocks or not unit.layers:
         return False
     by_class = names.word(unit.kind) in names.RESIDUAL_CLASS
     if ((unit.is_list or unit.is_sequence) and not by_class) or unit.parent.word in names.EXPERTS:
@@ -58,14 +59,14 @@ def is_excitation(unit: Unit) -> bool:
         return False
     first, second = layers
     narrows = first.width_in == second.width_out > first.width_out == second.width_in
-    named = all(leaf.job is Job.CONV and leaf.word in names.EXCITE_LAYER for leaf in layers)
+    named = all(leaf.type is Type.CONV and leaf.word in names.EXCITE_LAYER for leaf in layers)
     return narrows and (named or unit.is_a(names.SQUEEZE_EXCITE))
 
 
 def gated_inputs(units: list[Unit]) -> list[Unit]:
     """The two matrices side by side, gate first, if these are the three of a gated feed-forward."""
     layers = [unit for unit in units if unit.layers]
-    if len(layers) != 3 or any(unit.job is not Job.LINEAR for unit in layers):
+    if len(layers) != 3 or any(unit.type is not Type.LINEAR for unit in layers):
         return []
     for down in reversed(layers):
         ups = sorted((u for u in layers if u is not down), key=lambda u: u.word not in names.GATE)
@@ -89,23 +90,27 @@ def flip(unit: Unit) -> None:
 def _settle_layouts(unit: Unit) -> None:
     """Where neither a class nor a bias tells how a weight is read, its neighbours do."""
     sized = [child for child in unit.children if child.width_in]
-    unsure = {c for c in sized if c.weight and not (c.kind or c.inputs_first or c.job is Job.NORM)}
+    unsure = {
+        c for c in sized if c.weight and not (c.kind or c.inputs_first or c.type is Type.NORM)
+    }
     unsure = {c for c in unsure if c.bias is None or c.width_in == c.width_out}
-    if any(child.job is Job.LINEAR and child.inputs_first for child in sized):
+    if any(child.type is Type.LINEAR and child.inputs_first for child in sized):
         for child in unsure:
-            if child.job is Job.LINEAR:
+            if child.type is Type.LINEAR:
                 flip(child)
     for child, after in pairwise(sized):
         # What follows takes the weight's columns, so those are its outputs.
         if child not in unsure or not child.width_in == after.width_in != child.width_out:
             continue
-        if child.job is Job.CONV and after.job is Job.NORM and unit.is_list:
+        if child.type is Type.CONV and after.type is Type.NORM and unit.is_list:
             flip(child)
-        elif child.job is Job.LINEAR and not child.inputs_first:
+        elif child.type is Type.LINEAR and not child.inputs_first:
             in_list = unit.is_list and child.width_out > child.width_in and after.bias
-            if after.job is Job.RECURRENT or (child is sized[0] and (in_list or after.has_blocks)):
+            if after.type is Type.RECURRENT or (
+                child is sized[0] and (in_list or after.has_blocks)
+            ):
                 make_table(child)
-    convs = [child for child in sized if child.job is Job.CONV]
+    convs = [child for child in sized if child.type is Type.CONV]
     for before, child in pairwise(convs):
         follows_flipped = before.inputs_first and child in unsure and not child.inputs_first
         if follows_flipped and before.width_out == child.width_out != child.width_in:
@@ -134,39 +139,39 @@ def _set_widths(unit: Unit) -> None:
         unit.width_out = value.width_out
 
 
-def _ends_in_norm(unit: Unit, ordered: bool) -> bool:
-    passed = not ordered
+def _ends_in_norm(unit: Unit) -> bool:
+    passed = not unit.ordered
     for child in unit.children:
         passed = passed or child.has_blocks
-        is_norm = child.job is Job.NORM and child.word not in names.EMBEDDING
+        is_norm = child.type is Type.NORM and child.word not in names.EMBEDDING
         if is_norm and (passed or child.word in names.FINAL_NORM):
             return True
     return False
 
 
-def classify(unit: Unit, ordered: bool) -> None:
+def classify(unit: Unit, guesses: Guesses) -> None:
     """Fill in a subtree, and put each module's children in the order in which they run."""
     unpack_layers(unit)
     is_leaf = set_leaf(unit)
-    if is_leaf and unit.job is not Job.NORM:  # a norm may carry its own activation
+    if is_leaf and unit.type is not Type.NORM:  # a norm may carry its own activation
         unit.children = []
     for child in unit.children:
-        classify(child, ordered)
+        classify(child, guesses)
     if is_leaf:
         unit.children = [child for child in unit.children if not child.layers]
-        unit.layers = int(unit.job in LAYERS)
+        unit.layers = int(unit.type in LAYERS)
         unit.entry = unit.exit = unit if unit.width_out else None
-        unit.has_slots = unit.job in (Job.SLOT, Job.ACTIVATION)
+        unit.has_slots = unit.type in (Type.SLOT, Type.ACTIVATION)
         return
     unit.is_list = all(child.name.isdecimal() for child in unit.children)
-    if unit.is_list and not ordered:
+    if unit.is_list:
         unit.children.sort(key=lambda child: (len(child.name), child.name))
     _settle_layouts(unit)
     unit.layers = sum(child.layers for child in unit.children)
     unit.attends = _attends(unit)
     unit.has_attention = unit.attends or any(child.has_attention for child in unit.children)
     unit.has_blocks = any(child.has_blocks or is_block(child) for child in unit.children)
-    arrange(unit, ordered)
+    arrange(unit, guesses)
     unit.has_slots = any(child.has_slots for child in unit.children)
-    unit.ends_in_norm = unit.has_blocks and _ends_in_norm(unit, ordered)
+    unit.ends_in_norm = unit.has_blocks and _ends_in_norm(unit)
     _set_widths(unit)

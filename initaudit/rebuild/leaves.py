@@ -1,27 +1,27 @@
-"""Gives a module that is one op its job and widths, from its class, name and tensors' shapes."""
+"""Gives a module that is one op its type and widths, from its class, name and tensors' shapes."""
 
 from __future__ import annotations
 
 import math
 
 from initaudit.rebuild import names
-from initaudit.rebuild.tree import Job, Stored, Unit
+from initaudit.rebuild.tree import StoredKey, Type, Unit
 
 
-def vector_length(tensor: Stored | None) -> int:
+def vector_length(tensor: StoredKey | None) -> int:
     """The length of a tensor that varies along one axis only, else 0."""
     if tensor is None or math.prod(tensor.shape) != max(tensor.shape, default=1):
         return 0
     return math.prod(tensor.shape)
 
 
-def own_scales(unit: Unit) -> list[Stored]:
+def own_scales(unit: Unit) -> list[StoredKey]:
     """A module's own LayerScale or ReZero tensors."""
     found = sorted(unit.tensors.items())
     return [t for name, t in found if names.word(name) in names.BRANCH_SCALE and vector_length(t)]
 
 
-def _factors(unit: Unit, words: names.Words) -> list[Stored]:
+def _factors(unit: Unit, words: names.Words) -> list[StoredKey]:
     """One adapter factor for each adapter name, kept as a module or as a plain tensor."""
     found = [tensor for name, tensor in unit.tensors.items() if names.word(name) in words]
     for child in unit.children:
@@ -70,16 +70,16 @@ def _is_table(unit: Unit) -> bool:
 
 def make_table(unit: Unit) -> None:
     assert unit.weight is not None
-    unit.job, unit.width_in, unit.width_out = Job.EMBEDDING, 0, unit.weight.shape[-1]
+    unit.type, unit.width_in, unit.width_out = Type.EMBEDDING, 0, unit.weight.shape[-1]
 
 
-def _set_layer(unit: Unit, weight: Stored) -> None:
+def _set_layer(unit: Unit, weight: StoredKey) -> None:
     unit.weight, bias = weight, unit.tensor(names.BIAS)
     shape, length = weight.shape, vector_length(bias)
     stacked = len(shape) == 3 and unit.parent is not None and unit.parent.word in names.EXPERTS
     rows, columns = shape[1:] if stacked else shape[:2]
     if len(shape) > 2 and not stacked:
-        unit.job, unit.inputs_first = Job.CONV, _is_transposed(unit, shape, length)
+        unit.type, unit.inputs_first = Type.CONV, _is_transposed(unit, shape, length)
         groups = unit.attrs.get("groups")
         columns *= groups if isinstance(groups, int) and 0 < groups <= rows else 1
     elif not length and _is_table(unit):
@@ -89,47 +89,47 @@ def _set_layer(unit: Unit, weight: Stored) -> None:
         declared = (
             unit.kind == names.INPUTS_FIRST_CLASS or names.INPUTS_FIRST_WEIGHT in unit.tensors
         )
-        unit.job, unit.inputs_first = Job.LINEAR, declared or rows != length == columns
+        unit.type, unit.inputs_first = Type.LINEAR, declared or rows != length == columns
     unit.width_in, unit.width_out = (rows, columns) if unit.inputs_first else (columns, rows)
     unit.bias = bias if length == unit.width_out else None
 
 
-def _is_prelu(unit: Unit, slope: Stored | None) -> bool:
+def _is_prelu(unit: Unit, slope: StoredKey | None) -> bool:
     if unit.kind or slope is None or len(unit.tensors) > 1 or unit.is_a(names.NORM):
         return False
     return "weight" in unit.tensors and (slope.shape == (1,) or unit.word in names.ANY_ACTIVATION)
 
 
-def _vector_job(unit: Unit) -> Job:
-    """The job of a module whose tensors, if it has any, are no matrices."""
+def _vector_type(unit: Unit) -> Type:
+    """The type of a module whose tensors, if it has any, are no matrices."""
     gain, said = unit.tensor(names.GAIN), names.word(unit.kind) or unit.word
     if unit.is_a(names.STARTS_AS_IDENTITY):
-        return Job.PASSIVE
+        return Type.PASSIVE
     if unit.tensor(names.RUNNING_MEAN) or (gain and unit.is_a(names.NORM)):
-        return Job.NORM
+        return Type.NORM
     if _is_prelu(unit, gain):
         unit.kind = "PReLU"
     if names.activation(unit.kind or unit.name):
-        return Job.ACTIVATION
+        return Type.ACTIVATION
     if own_scales(unit) or (vector_length(gain) and unit.is_a(names.BRANCH_SCALE)):
-        return Job.NORM if unit.tensor(names.SHIFT) else Job.SCALE
+        return Type.NORM if unit.tensor(names.SHIFT) else Type.SCALE
     if gain or (said in names.NORM if unit.kind else unit.attrs.get("version") == 2):
-        return Job.NORM
+        return Type.NORM
     passive = any(said in words for words in (names.PASSIVE, names.DROPOUT, names.GLOBAL_POOL))
-    return Job.PASSIVE if passive or unit.tensors else Job.SLOT
+    return Type.PASSIVE if passive or unit.tensors else Type.SLOT
 
 
 def _set_vectors(unit: Unit) -> None:
-    unit.job, gain = _vector_job(unit), unit.tensor(names.GAIN)
-    if unit.job is Job.SCALE:
+    unit.type, gain = _vector_type(unit), unit.tensor(names.GAIN)
+    if unit.type is Type.SCALE:
         unit.weight = next(iter(own_scales(unit)), gain)
-    elif unit.job is Job.NORM:
+    elif unit.type is Type.NORM:
         unit.weight, unit.bias = gain, unit.tensor(names.SHIFT)
         if sized := gain or unit.tensor(names.RUNNING_MEAN):
             unit.width_in = unit.width_out = vector_length(sized) or sized.shape[0]
 
 
-def _is_matrix(unit: Unit, weight: Stored) -> bool:
+def _is_matrix(unit: Unit, weight: StoredKey) -> bool:
     """A layer norm over several axes has a weight of that shape too, and a bias like it."""
     bias = unit.tensor(names.BIAS)
     if len(weight.shape) < 2 or (bias is not None and bias.shape == weight.shape):
@@ -138,7 +138,7 @@ def _is_matrix(unit: Unit, weight: Stored) -> bool:
 
 
 def set_leaf(unit: Unit) -> bool:
-    """Give a job to a module that is one op, whatever children it has. False for any other."""
+    """Give a type to a module that is one op, whatever children it has. False for any other."""
     weight = unit.tensor(names.WEIGHT)
     inputs, hidden = (unit.tensor((f"weight_{k}_l0", f"weight_{k}")) for k in ("ih", "hh"))
     downs, ups = _factors(unit, names.LORA_DOWN), _factors(unit, names.LORA_UP)
@@ -147,10 +147,10 @@ def set_leaf(unit: Unit) -> bool:
     if weight is not None and _is_matrix(unit, weight):
         _set_layer(unit, weight)
     elif unit.adapters:
-        unit.job, unit.width_in, unit.width_out = Job.LINEAR, downs[0].shape[1], ups[0].shape[0]
+        unit.type, unit.width_in, unit.width_out = Type.LINEAR, downs[0].shape[1], ups[0].shape[0]
     elif inputs and hidden and len(inputs.shape) == len(hidden.shape) == 2:
-        unit.job, unit.width_in = Job.RECURRENT, inputs.shape[1]
+        unit.type, unit.width_in = Type.RECURRENT, inputs.shape[1]
         unit.width_out = hidden.shape[1] * (1 + ("weight_ih_l0_reverse" in unit.tensors))
     elif is_norm or not unit.children:
         _set_vectors(unit)
-    return unit.job is not Job.GROUP
+    return unit.type is not Type.GROUP

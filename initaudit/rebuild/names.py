@@ -74,7 +74,6 @@ INPUTS_FIRST_CLASS = "Conv1D"
 TRANSPOSED = Words("*convtranspose* *transposedconv* deconv* upconv* convt tconv")
 STANDARDIZED_CLASS = Words("*stdconv* wsconv* *standardizedconv*")
 SCALED_CLASS = Words("scaled*")
-OFFSET_NORM_CLASS = Words("*zerocentered* *layernorm1p *unitoffset*")
 NORM_KINDS = {
     "batch": Words("*batchnorm* bn* *bn"),
     "instance": Words("*instancenorm*"),
@@ -140,6 +139,7 @@ ACTIVATIONS = {
 #: Attributes that hold an activation's parameters, in order.
 ACTIVATION_PARAMS = {
     "leaky_relu": ("negative_slope",),
+    "prelu": ("slope",),
     "elu": ("alpha",),
     "celu": ("alpha",),
     "softplus": ("beta",),

@@ -6,20 +6,15 @@ import re
 from collections import defaultdict, deque
 from itertools import pairwise
 
+from initaudit.model.guesses import Guess, Guesses
+from initaudit.model.ops import NormKind
 from initaudit.rebuild import names
-from initaudit.rebuild.tree import Job, Unit
+from initaudit.rebuild.tree import Type, Unit, natural
 
 #: Trying more beginnings of a chain than this would make the search quadratic.
 MOST_STARTS = 8
 #: ``conv1``, ``conv2_kxk`` and ``a`` count their places; ``dense_4h_to_h`` does not.
 _COUNTED = re.compile(r"[^\W\d_]+\d|.*\d$|.$")
-_NUMBERS = re.compile(r"(\d{1,18})")
-
-
-def _natural(name: str) -> list[tuple[str, int]]:
-    """``conv2`` sorts before ``conv10``."""
-    parts = _NUMBERS.split(name.lower())
-    return list(zip(parts[::2], [*map(int, parts[1::2]), -1], strict=True))
 
 
 def _number(unit: Unit) -> str:
@@ -31,7 +26,7 @@ def _rank(unit: Unit) -> int:
     if unit.word == "fc" and _number(unit):
         return names.USUAL_ORDER
     found = next((rank for rank, words in names.ORDER if unit.word in words), None)
-    if found is None and unit.job is Job.NORM:
+    if found is None and unit.type is Type.NORM:
         return names.NORM_ORDER
     return names.USUAL_ORDER if found is None else found
 
@@ -83,8 +78,8 @@ def _with_gates(units: list[Unit], gates: list[Unit]) -> list[Unit]:
 
 def _with_norms(units: list[Unit], norms: list[Unit], by_width: bool) -> list[Unit]:
     """Put each norm beside the layer with its number or, failing that, its width."""
-    ends = [(unit, unit.exit.job) for unit in units if unit.exit and not unit.has_blocks]
-    layers = [unit for unit, job in ends if job is Job.CONV or job is unit.job is Job.LINEAR]
+    ends = [(unit, unit.exit.type) for unit in units if unit.exit and not unit.has_blocks]
+    layers = [unit for unit, last in ends if last is Type.CONV or last is unit.type is Type.LINEAR]
     numbered = {_number(layer): layer for layer in reversed(layers)}
     pairs = [(norm, numbered[_number(norm)]) for norm in norms if _number(norm) in numbered]
     fit_after = sum(norm.width_in == layer.width_out for norm, layer in pairs)
@@ -111,12 +106,12 @@ def _with_norms(units: list[Unit], norms: list[Unit], by_width: bool) -> list[Un
     return result
 
 
-def _sorted(unit: Unit) -> list[Unit]:
-    units = sorted(unit.children, key=lambda child: (_rank(child), _natural(child.name)))
+def _sorted(unit: Unit, guesses: Guesses) -> list[Unit]:
+    units = sorted(unit.children, key=lambda child: (_rank(child), natural(child.name)))
     if unit.has_attention and not unit.has_blocks:
         # Within a block, attention comes first, and self-attention before cross-attention.
         return sorted(units, key=lambda c: (not c.has_attention, c.word in names.CROSS_ATTENTION))
-    norms = [child for child in units if child.job is Job.NORM]
+    norms = [child for child in units if child.type is Type.NORM]
     gates = [child for child in units if child.word in names.SQUEEZE_EXCITE and child.layers][:1]
     aside = {
         *norms,
@@ -125,12 +120,17 @@ def _sorted(unit: Unit) -> list[Unit]:
     }
     if not (main := [child for child in units if child not in aside and child not in gates]):
         return units
+    ambiguous = any(a.word != b.word and _rank(a) == _rank(b) for a, b in pairwise(main))
+    if ambiguous and not unit.attends and not guesses.holds(Guess.ORDER, unit.path):
+        main = sorted(sorted(main, key=lambda child: child.word, reverse=True), key=_rank)
     order = iter(_with_gates(_chained(main), gates))
     units = [child if child in aside else next(order) for child in units]
     if unit.has_attention:
         return units
-    by_width = any(child.job is Job.CONV for child in units) or not any(c.layers > 1 for c in units)
-    by_width &= not unit.has_blocks or any(norm.norm_kind == "batch" for norm in norms)
+    by_width = any(child.type is Type.CONV for child in units) or not any(
+        c.layers > 1 for c in units
+    )
+    by_width &= not unit.has_blocks or any(norm.norm_kind is NormKind.BATCH for norm in norms)
     return _with_norms(units, norms, by_width)
 
 
@@ -161,7 +161,7 @@ def _walked_together(group: list[Unit], unit: Unit) -> bool:
     lists = (group[0], unit)
     if not all(len(u.children) > 1 and u.is_list and not u.is_sequence for u in lists):
         return False
-    one_kind = all(len({child.job for child in u.children}) == 1 for u in lists)
+    one_kind = all(len({child.type for child in u.children}) == 1 for u in lists)
     same_length = len(unit.children) == len(group[0].children)
     return one_kind and same_length and not (unit.layers and any(u.layers for u in group))
 
@@ -187,27 +187,31 @@ def _fill_gaps(unit: Unit) -> None:
     for before, child in pairwise(unit.children):
         if len(child.name) < 9 > len(before.name) and int(child.name) > int(before.name) + 1:
             slot = Unit(str(int(before.name) + 1), unit.path, unit)
-            slot.job, slot.has_slots = Job.SLOT, True
+            slot.type, slot.has_slots = Type.SLOT, True
             filled.append(slot)
         filled.append(child)
     unit.children = filled
 
 
-def arrange(unit: Unit, ordered: bool) -> None:
+def arrange(unit: Unit, guesses: Guesses) -> None:
     """Registration order is kept where the source has it, but for norms that are declared apart."""
     if unit.is_list:
         _fill_gaps(unit)
         return
     if unit.is_sequence:
         return
-    if not ordered:
-        unit.children = _sorted(unit)
+    if not unit.ordered:
+        unit.children = _sorted(unit, guesses)
     elif not unit.has_attention:
         sized = [child for child in unit.children if child.width_out]
-        norms = [child for child in sized if child.job is Job.NORM]
-        together = any(a.job is b.job is Job.NORM and a.word == b.word for a, b in pairwise(sized))
+        norms = [child for child in sized if child.type is Type.NORM]
+        together = any(
+            a.type is b.type is Type.NORM and a.word == b.word for a, b in pairwise(sized)
+        )
         misfit = any(
-            b.job is Job.NORM and a.job is Job.LINEAR and a.width_in == b.width_in != a.width_out
+            b.type is Type.NORM
+            and a.type is Type.LINEAR
+            and a.width_in == b.width_in != a.width_out
             for a, b in pairwise(sized)
         )
         if together or misfit:

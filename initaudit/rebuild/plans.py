@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from initaudit.model.guesses import Guess, Guesses
+from initaudit.model.ops import NormKind
 from initaudit.rebuild import names
 from initaudit.rebuild.builder import setting
 from initaudit.rebuild.groups import projections
 from initaudit.rebuild.leaves import own_scales
-from initaudit.rebuild.tree import Job, Stored, Unit
+from initaudit.rebuild.tree import StoredKey, Type, Unit
 
 
 class Sublayer(NamedTuple):
@@ -19,11 +21,11 @@ class Sublayer(NamedTuple):
     units: list[Unit]
 
 
-class Place(NamedTuple):
+class NormedSublayer(NamedTuple):
     """A sublayer with its norms: before it, at the end of its branch, and after the sum."""
 
     sublayer: Sublayer
-    scales: list[Stored]
+    scales: list[StoredKey]
     before: Unit | None = None
     inside: Unit | None = None
     after: Unit | None = None
@@ -33,14 +35,14 @@ class Place(NamedTuple):
 
 def is_transformer_like(block: Unit) -> bool:
     """Whether a block has attention, or layer norms beside a feed-forward module."""
-    if any(leaf.job is Job.NORM and leaf.norm_kind == "batch" for leaf in block.leaves()):
+    if any(leaf.type is Type.NORM and leaf.norm_kind is NormKind.BATCH for leaf in block.leaves()):
         return any(child.attends for child in (block, *block.children))
-    jobs = {child.job for child in block.children if child.layers < 2}
+    types = {child.type for child in block.children if child.layers < 2}
     has_module = any(child.layers > 1 for child in block.children)
-    return block.has_attention or (has_module and Job.NORM in jobs and Job.CONV not in jobs)
+    return block.has_attention or (has_module and Type.NORM in types and Type.CONV not in types)
 
 
-class Plan:
+class BlockPlan:
     """The sublayers, norms and scales of a block, each in order."""
 
     def __init__(self, block: Unit, width: int) -> None:
@@ -73,12 +75,12 @@ class Plan:
         if unit is self._block and not unit.is_a(names.ATTENTION):
             return rest
         # A norm beside a convolution belongs to that: it thins out the keys and values.
-        thins = any(child.job is Job.CONV for child in rest)
-        return [] if thins else [child for child in rest if child.job is Job.NORM]
+        thins = any(child.type is Type.CONV for child in rest)
+        return [] if thins else [child for child in rest if child.type is Type.NORM]
 
     def _note_norm(self, unit: Unit) -> bool:
         inner = unit.word in names.HEAD_NORM or unit.word in names.INNER_NORM
-        if unit.job is not Job.NORM or inner or unit.width_in not in (self._width, 0):
+        if unit.type is not Type.NORM or inner or unit.width_in not in (self._width, 0):
             return False
         self.norm_leads |= not self.sublayers
         self.norms.append(unit)
@@ -88,11 +90,11 @@ class Plan:
         last = self.sublayers[-1] if self.sublayers else None
         if unit is self.modulation or self._note_norm(unit) or unit.word in names.HEAD_NORM:
             return
-        if unit.job is Job.SCALE and unit.weight is not None:
+        if unit.type is Type.SCALE and unit.weight is not None:
             self._scales.append(unit.weight)
-        elif unit.job is Job.GROUP and (unit.has_attention or unit.layers < 2):
+        elif unit.type is Type.GROUP and (unit.has_attention or unit.layers < 2):
             self._visit(unit)
-        elif unit.job is Job.GROUP:
+        elif unit.type is Type.GROUP:
             self._loose = None
             if self._holds_norm(unit):
                 self._visit(unit)
@@ -103,7 +105,7 @@ class Plan:
             last.units.append(unit)
         elif self._loose is not None:
             self._loose.append(unit)
-        elif unit.layers and unit.job is not Job.EMBEDDING:
+        elif unit.layers and unit.type is not Type.EMBEDDING:
             self._loose = [unit]
             self.sublayers.append(Sublayer(None, self._loose))
 
@@ -111,7 +113,7 @@ class Plan:
         """Whether a module has a norm of the stream before or after its layers."""
         sized = [child for child in unit.children if child.width_out]
         return any(
-            end.job is Job.NORM and end.width_in == self._width for end in sized[:1] + sized[-1:]
+            end.type is Type.NORM and end.width_in == self._width for end in sized[:1] + sized[-1:]
         )
 
     def _is_output(self, unit: Unit) -> bool:
@@ -123,18 +125,21 @@ class Plan:
             named or (nested and unit.parent is not self._block)
         )
 
-    def places(self, config: Mapping[str, Any], ordered: bool) -> Iterator[Place]:
+    def places(self, config: Mapping[str, Any], guesses: Guesses) -> Iterator[NormedSublayer]:
         count, norms = len(self.sublayers), self.norms
         attentions = [sublayer.attention for sublayer in self.sublayers if sublayer.attention]
         cosine = any(names.COSINE_ATTENTION in unit.tensors for unit in attentions)
         sandwich = bool(attentions) and len(norms) == 2 * count
-        first = bool(norms) and self._norms_first(config, ordered)
+        first = setting([self._block.attrs, config], names.NORM_FIRST_KEYS, bool)
+        if first is None and norms and not (sandwich or cosine):
+            guess = Guess.PRE_NORM if self._looks_pre_norm() else Guess.POST_NORM
+            first = guesses.holds(guess, self._block.path) == (guess is Guess.PRE_NORM)
         # What is left over belongs to a parameterless sublayer, such as a pool, which comes first.
         norms = norms if sandwich or attentions else norms[-count:]
         scales = self._scales[-count:]
         for index, sublayer in enumerate(self.sublayers):
             at = index + len(scales) - count
-            place = Place(sublayer, [scales[at]] if at >= 0 else [])
+            place = NormedSublayer(sublayer, [scales[at]] if at >= 0 else [])
             if sandwich:
                 yield place._replace(before=norms[2 * index], inside=norms[2 * index + 1])
             elif index >= len(norms):
@@ -148,15 +153,13 @@ class Plan:
                     else place._replace(after=norms[index])
                 )
 
-    def _norms_first(self, config: Mapping[str, Any], ordered: bool) -> bool:
-        """Pre-norm or post-norm."""
-        said = setting([self._block.attrs, config], names.NORM_FIRST_KEYS, bool)
-        if said is not None:
-            return bool(said)
+    def _looks_pre_norm(self) -> bool:
         holder = self.norms[0].parent
-        if self.norm_leads and (ordered or (holder is not None and holder.is_list)):
+        if self.norm_leads and holder is not None and (holder.ordered or holder.is_list):
             return True
-        if any(norm.word in names.PRE_NORM or norm.norm_kind == "rms" for norm in self.norms):
+        if any(
+            norm.word in names.PRE_NORM or norm.norm_kind is NormKind.RMS for norm in self.norms
+        ):
             return True
         if len(self.norms) != len(self.sublayers) or self._scales:
             return True

@@ -6,19 +6,21 @@ from collections import Counter
 from collections.abc import Callable
 from itertools import pairwise
 
-from initaudit.model.graph import Op
+from initaudit.model import ops
+from initaudit.model.guesses import Guess
+from initaudit.model.hints import Structure
 from initaudit.rebuild import names
 from initaudit.rebuild.builder import stated
 from initaudit.rebuild.chain import Chain
-from initaudit.rebuild.flow import Evidence, Flow
 from initaudit.rebuild.groups import is_block, is_excitation
 from initaudit.rebuild.leaves import own_scales
-from initaudit.rebuild.plans import Plan, Sublayer, is_transformer_like
+from initaudit.rebuild.plans import BlockPlan, Sublayer, is_transformer_like
+from initaudit.rebuild.signal import Signal, Support
 from initaudit.rebuild.sublayers import Sublayers
-from initaudit.rebuild.tree import Job, Stored, Unit
+from initaudit.rebuild.tree import StoredKey, Type, Unit
 
 #: Emits some of a module's children in order.
-Line = Callable[[Unit, list[Unit], Flow | None], Flow | None]
+Line = Callable[[Unit, list[Unit], Signal | None], Signal | None]
 
 
 def _main_layers(units: list[Unit]) -> list[Unit]:
@@ -26,7 +28,7 @@ def _main_layers(units: list[Unit]) -> list[Unit]:
     layers, pending = [], units[::-1]
     while pending:
         unit = pending.pop()
-        if unit.job is not Job.GROUP:
+        if unit.type is not Type.GROUP:
             layers += [unit] * unit.layers
         elif not is_excitation(unit):
             pending += reversed(unit.children)
@@ -63,19 +65,23 @@ def _is_surely_residual(block: Unit) -> bool:
     """Whether a block has something that only residual blocks have."""
     if block.is_a(names.RESIDUAL_CLASS) or own_scales(block) or _shortcut(block):
         return True
-    if any(c.job is Job.SCALE or c.word in names.BESIDE_A_SKIP for c in block.children):
+    if any(c.type is Type.SCALE or c.word in names.BESIDE_A_SKIP for c in block.children):
         return True
-    if block.entry is not None and block.entry.job is Job.NORM and block.entry.norms_each_position:
+    if (
+        block.entry is not None
+        and block.entry.type is Type.NORM
+        and block.entry.norms_each_position
+    ):
         return True
     layers = _main_layers(block.children)
     widens = bool(layers) and layers[-1].width_in > block.width_out
-    return widens and (len(layers) > 2 or any(leaf.job is Job.NORM for leaf in block.leaves()))
+    return widens and (len(layers) > 2 or any(leaf.type is Type.NORM for leaf in block.leaves()))
 
 
 def _is_inverted(layers: list[Unit]) -> bool:
     """Whether layers end by projecting a wide signal down, which is then left linear."""
     last = layers[-1]
-    if len(layers) < 2 or last.job is not Job.CONV or not last.is_pointwise:
+    if len(layers) < 2 or last.type is not Type.CONV or not last.is_pointwise:
         return False
     return last.width_out < last.width_in and not layers[-2].is_pointwise
 
@@ -83,11 +89,8 @@ def _is_inverted(layers: list[Unit]) -> bool:
 class Blocks:
     """A block is residual for sure if any block like it shows signs of that."""
 
-    def __init__(
-        self, chain: Chain, sublayers: Sublayers, line: Line, root: Unit, guess_residual: bool
-    ) -> None:
+    def __init__(self, chain: Chain, sublayers: Sublayers, line: Line, root: Unit) -> None:
         self._chain, self._sublayers, self._line = chain, sublayers, line
-        self._guess_residual = guess_residual
         self._repeats: Counter[tuple[str, ...]] = Counter()
         self._sure: set[tuple[str, ...]] = set()
         pending = [root]
@@ -99,55 +102,63 @@ class Blocks:
             if signature not in self._sure and (unit.has_attention or _is_surely_residual(unit)):
                 self._sure.add(signature)
 
-    def emit(self, block: Unit, flow: Flow) -> Flow | None:
-        if is_transformer_like(block) and (plan := Plan(block, flow.width)).sublayers:
+    def emit(self, block: Unit, signal: Signal) -> Signal | None:
+        if is_transformer_like(block) and (plan := BlockPlan(block, signal.width)).sublayers:
             with self._chain.branch():
-                return self._transformer(block, plan, self._stream(flow))
-        return self._plain(block, flow)
+                return self._transformer(block, plan, self._stream(signal))
+        return self._plain(block, signal)
 
-    def _stream(self, flow: Flow) -> Flow:
+    def _stream(self, signal: Signal) -> Signal:
         """What enters a normalized residual stream is projected, not activated, unless so named."""
-        flow = self._chain.with_positions(flow)
-        flow = self._chain.activate(flow) if flow.evidence >= Evidence.SLOT else flow
-        return Flow(flow.node, flow.width, grid=flow.grid)
+        signal = self._chain.with_positions(signal)
+        signal = self._chain.activate(signal) if signal.support >= Support.SLOT else signal
+        return Signal(signal.node, signal.width, grid=signal.grid)
 
-    def _plain(self, block: Unit, flow: Flow) -> Flow | None:
+    def _plain(self, block: Unit, signal: Signal) -> Signal | None:
         """A block of convolutions or linear layers, with a skip if its shapes allow one."""
         signature, shortcut = _signature(block), _shortcut(block)
         body = [c for c in block.children if c is not shortcut and c.word not in names.MODULATION]
         layers, sized = _main_layers(body), [child for child in body if child.width_out]
         if not layers or not sized:
-            return self._line(block, block.children, flow)
-        width, sure = sized[-1].width_out, signature in self._sure
-        if shortcut is not None and shortcut.width_out == width and shortcut.takes(flow.width):
-            return self._residual(block, body, shortcut, flow, sure=True)
+            return self._line(block, block.children, signal)
+        width = sized[-1].width_out
+        if shortcut is not None and shortcut.width_out == width and shortcut.takes(signal.width):
+            return self._residual(block, body, shortcut, signal)
         twins = any(
             a.width_in == b.width_in != a.width_out and a.layers for a, b in pairwise(sized)
         )
         forks = twins or sum(child.word in names.PARALLEL for child in sized) > 1
-        guessed = self._guess_residual and self._repeats[signature] > 1
-        if width == flow.width and shortcut is None and not forks and (sure or guessed):
-            return self._residual(block, body, None, flow, sure)
-        out = self._line(block, block.children, flow)
+        fits = width == signal.width and shortcut is None and not forks
+        if fits and (signature in self._sure or self._is_taken_for_residual(block, signature)):
+            return self._residual(block, body, None, signal)
+        out = self._line(block, block.children, signal)
         return (
-            out.settled() if out and _is_inverted(layers) and out.evidence < Evidence.SLOT else out
+            out.without_activation()
+            if out and _is_inverted(layers) and out.support < Support.SLOT
+            else out
         )
 
+    def _is_taken_for_residual(self, block: Unit, signature: tuple[str, ...]) -> bool:
+        if declared := self._chain.hints.structure:
+            return declared is Structure.RESIDUAL
+        repeated = self._repeats[signature] > 1
+        return repeated and self._chain.guesses.holds(Guess.RESIDUAL_BLOCKS, block.path)
+
     def _residual(
-        self, block: Unit, body: list[Unit], shortcut: Unit | None, flow: Flow, sure: bool
-    ) -> Flow:
+        self, block: Unit, body: list[Unit], shortcut: Unit | None, signal: Signal
+    ) -> Signal:
         chain, modulation = self._chain, block.find(names.MODULATION)
         leaves = [leaf for child in body for leaf in child.leaves()]
         sized = [leaf for leaf in leaves if leaf.width_out]
-        norms = [leaf for leaf in leaves if leaf.job is Job.NORM]
-        pre_activated = sized[0].job is Job.NORM or modulation is not None
+        norms = [leaf for leaf in leaves if leaf.type is Type.NORM]
+        pre_activated = sized[0].type is Type.NORM or modulation is not None
         is_stream = pre_activated or (
             bool(norms) and all(norm.norms_each_position for norm in norms)
         )
-        source = self._stream(flow) if is_stream else chain.activate(flow)
+        source = self._stream(signal) if is_stream else chain.activate(signal)
         chain.remember(source)
         end = 1 + max(
-            i for i, child in enumerate(body) if child.width_out or child.job is Job.SCALE
+            i for i, child in enumerate(body) if child.width_out or child.type is Type.SCALE
         )
         with chain.branch():
             out = (
@@ -155,68 +166,70 @@ class Blocks:
             )
             skip = (shortcut and self._line(block, [shortcut], source)) or source
         node = self._scaled(out.node, own_scales(block)[:1], modulation, source)
-        node = chain.add(Op.ADD, skip.node, node, unit=block, guessed=None if sure else True)
-        result = Flow(node, out.width, grid=out.grid or flow.grid)
+        node = chain.add(ops.Add(), skip.node, node)
+        result = Signal(node, out.width, grid=out.grid or signal.grid)
         # The sum of a branch that is wider inside, or ends in its activation, stays linear.
         widens = _main_layers(body)[-1].width_in > out.width
         if (
             is_stream
             or widens
-            or chain.graph.nodes[out.node].op is Op.FUNCTION
+            or isinstance(chain.nodes[out.node].op, ops.Function)
             or own_scales(block)
         ):
             return result
         after = [child for child in body[end:] if child.word in names.ANY_ACTIVATION]
         if any(child.kind == "Identity" for child in after):
             return result
-        due = next(filter(None, map(stated, body[end:])), chain.habit)
-        return result._replace(due=due, evidence=Evidence.NAMED if after else Evidence.HIDDEN)
+        pending = next(filter(None, map(stated, body[end:])), chain.usual_activation)
+        return result._replace(pending=pending, support=Support.NAMED if after else Support.HIDDEN)
 
-    def _modulated(self, flow: Flow, modulation: Unit | None, norms: list[Unit]) -> Flow:
+    def _modulated(self, signal: Signal, modulation: Unit | None, norms: list[Unit]) -> Signal:
         """A condition scales a norm's output. That norm has no parameters, so it may not show."""
         if modulation is None or norms:
-            return flow
-        return Flow(self._chain.add(Op.NORM, flow.node, kind="layer"), flow.width)
+            return signal
+        return Signal(self._chain.add(ops.Norm(ops.NormKind.LAYER), signal.node), signal.width)
 
     def _scaled(
-        self, node: int, scales: list[Stored], modulation: Unit | None, source: Flow
+        self, node: int, scales: list[StoredKey], modulation: Unit | None, source: Signal
     ) -> int:
         """A branch's output, times its LayerScale or the gate that a condition sets."""
         chain = self._chain
         for scale in scales:
-            node = chain.add(Op.MULTIPLY, node, chain.tensor(scale))
+            node = chain.add(ops.Multiply(), node, chain.tensor(scale))
         if modulation is not None:
             gate = self._sublayers.project(modulation, source.node)
-            node = chain.add(Op.MULTIPLY, node, gate, unit=modulation)
+            node = chain.add(ops.Multiply(), node, gate)
         return node
 
-    def _transformer(self, block: Unit, plan: Plan, flow: Flow) -> Flow:
+    def _transformer(self, block: Unit, plan: BlockPlan, signal: Signal) -> Signal:
         chain = self._chain
-        stream = normed = Flow(flow.node, flow.width)
-        for place in plan.places(chain.config, chain.model.ordered):
+        stream = normed = Signal(signal.node, signal.width)
+        for place in plan.places(chain.config, chain.guesses):
             if place.before is not None:
-                normed = Flow(chain.norm(place.before, stream.node), flow.width)
+                normed = Signal(chain.norm(place.before, stream.node), signal.width)
             elif not place.shares_input:
                 normed = self._modulated(stream, plan.modulation, plan.norms)
             node = self._sublayer(place.sublayer, normed)
             if place.inside is not None:
                 node = chain.norm(place.inside, node)
             node = self._scaled(node, place.scales, plan.modulation, stream)
-            node = chain.add(Op.ADD, stream.node, node, unit=block)
-            stream = Flow(
-                node if place.after is None else chain.norm(place.after, node), flow.width
+            node = chain.add(ops.Add(), stream.node, node)
+            stream = Signal(
+                node if place.after is None else chain.norm(place.after, node), signal.width
             )
-        return stream._replace(grid=flow.grid and not block.has_attention)
+        return stream._replace(grid=signal.grid and not block.has_attention)
 
-    def _sublayer(self, sublayer: Sublayer, flow: Flow) -> int:
+    def _sublayer(self, sublayer: Sublayer, signal: Signal) -> int:
         if sublayer.attention is not None:
-            return self._sublayers.attention(sublayer.attention, sublayer.units, flow).node
+            return self._sublayers.attention(sublayer.attention, sublayer.units, signal).node
         holder = sublayer.units[0].parent
         assert holder is not None
         first = sublayer.units[0]
         # A layer that mixes tokens has their number for its width.
         start = (
-            flow if first.takes(flow.width) else flow._replace(width=first.width_in or flow.width)
+            signal
+            if first.takes(signal.width)
+            else signal._replace(width=first.width_in or signal.width)
         )
         with self._chain.scope(holder):
-            return (self._line(holder, sublayer.units, start) or flow).node
+            return (self._line(holder, sublayer.units, start) or signal).node

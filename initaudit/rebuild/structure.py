@@ -4,155 +4,185 @@ from __future__ import annotations
 
 from collections import Counter
 
-from initaudit.model.graph import Op
+from initaudit.model import ops
+from initaudit.model.guesses import Guess
+from initaudit.model.hints import Structure
 from initaudit.rebuild import names
 from initaudit.rebuild.builder import stated
 from initaudit.rebuild.chain import Chain
-from initaudit.rebuild.flow import Evidence, Flow
 from initaudit.rebuild.groups import is_block, is_excitation
-from initaudit.rebuild.plans import Plan
+from initaudit.rebuild.plans import BlockPlan
 from initaudit.rebuild.residual import Blocks
+from initaudit.rebuild.signal import Signal, Support
 from initaudit.rebuild.sublayers import Sublayers, orient_stack
-from initaudit.rebuild.tree import Job, Unit
+from initaudit.rebuild.tree import Type, Unit
 
 
-class Structure:
-    """``guess_residual`` says whether blocks that only look residual get their sum."""
+class Walk:
+    """Emits modules into a chain."""
 
-    def __init__(self, chain: Chain, root: Unit, guess_residual: bool) -> None:
+    def __init__(self, chain: Chain, root: Unit) -> None:
         self._chain = chain
         self._sublayers = Sublayers(chain)
-        self._blocks = Blocks(chain, self._sublayers, self.line, root, guess_residual)
+        self._blocks = Blocks(chain, self._sublayers, self.line, root)
 
-    def emit(self, unit: Unit, flow: Flow | None) -> Flow | None:
+    def emit(self, unit: Unit, signal: Signal | None) -> Signal | None:
         """The signal after a module, given the one before it, if there is any."""
         chain = self._chain
-        if unit.job is not Job.GROUP:
-            return chain.leaf(unit, flow)
-        if unit.layers and unit.word in names.OWN_NETWORK and flow is not None:
+        if unit.type is not Type.GROUP:
+            return chain.leaf(unit, signal)
+        if unit.layers and unit.word in names.OWN_NETWORK and signal is not None:
             chain.leave(self.emit(unit, None))
-            return flow
+            return signal
         for name, tensor in unit.tensors.items():
             if names.word(name) in names.POSITION_TABLE and len(tensor.shape) in (2, 3):
                 chain.positions.setdefault(tensor.shape[-1], []).append(tensor)
         with chain.scope(unit):
             if unit.word in names.DECODER and unit.has_attention:
-                flow = self._begin_decoder(unit, flow)
-            flow = self._group(unit, flow)
+                signal = self._begin_decoder(unit, signal)
+            signal = self._group(unit, signal)
         # Without metadata, the end of a list hides its last parameterless modules too.
-        hides = not (unit.is_sequence or (unit.is_list and chain.model.modules))
-        if not (flow and hides and unit.layers):
-            return flow
+        hides = not (unit.is_sequence or (unit.is_list and unit.ordered))
+        if not (signal and hides and unit.layers):
+            return signal
         only_child = (
-            unit.is_list and len(unit.children) == 1 and unit.children[0].job is not Job.GROUP
+            unit.is_list and len(unit.children) == 1 and unit.children[0].type is not Type.GROUP
         )
-        return flow.backed_by(Evidence.SLOT if only_child else Evidence.HIDDEN)
+        return signal.supported_by(Support.SLOT if only_child else Support.HIDDEN)
 
-    def _group(self, unit: Unit, flow: Flow | None) -> Flow | None:
+    def _group(self, unit: Unit, signal: Signal | None) -> Signal | None:
         chain = self._chain
-        if flow is not None and is_excitation(unit) and unit.takes(flow.width):
-            return self._sublayers.excitation(unit, flow)
+        if signal is not None and is_excitation(unit) and unit.takes(signal.width):
+            return self._sublayers.excitation(unit, signal)
         if is_block(unit) or _is_lone_block(unit):
-            return self._blocks.emit(unit, chain.fit(flow, unit))
+            return self._blocks.emit(unit, chain.fit(signal, unit))
         if unit.attends:
-            flow = chain.activate(chain.fit(flow, unit))
-            plan = Plan(unit, flow.width)
+            signal = chain.activate(chain.fit(signal, unit))
+            plan = BlockPlan(unit, signal.width)
             for norm in plan.norms[: plan.norm_leads]:
-                flow = Flow(chain.norm(norm, flow.node), flow.width)
-            return self._sublayers.attention(unit, plan.sublayers[0].units, flow)
+                signal = Signal(chain.norm(norm, signal.node), signal.width)
+            return self._sublayers.attention(unit, plan.sublayers[0].units, signal)
         if (experts := unit.find(names.EXPERTS)) or (unit.word in names.EXPERTS and unit.layers):
-            return self._mixture(unit, experts or unit, chain.activate(chain.fit(flow, unit)))
-        if unit.word in names.SIDE_BY_SIDE and unit.is_list and not unit.has_slots and flow:
-            return self._side_by_side(unit, chain.activate(flow))
-        if flow is not None and names.STATE_SPACE_DECAY in unit.tensors:
-            return self._sublayers.state_space(unit, flow) or self.line(unit, unit.children, flow)
-        return self.line(unit, unit.children, flow)
+            return self._mixture(unit, experts or unit, chain.activate(chain.fit(signal, unit)))
+        listed = unit.word in names.SIDE_BY_SIDE and unit.is_list and not unit.has_slots
+        if listed and signal and chain.guesses.holds(Guess.SIDE_BY_SIDE, unit.path):
+            return self._side_by_side(unit, chain.activate(signal))
+        if signal is not None and names.STATE_SPACE_DECAY in unit.tensors:
+            return self._sublayers.state_space(unit, signal) or self.line(
+                unit, unit.children, signal
+            )
+        return self.line(unit, unit.children, signal)
 
-    def _side_by_side(self, unit: Unit, flow: Flow) -> Flow:
+    def _side_by_side(self, unit: Unit, signal: Signal) -> Signal:
         """Each entry of the list reads the signal, or some other, and none feeds the next."""
         for child in unit.children:
-            self._chain.end(self.emit(child, flow if child.takes(flow.width) else None))
-        return flow
+            self._chain.end(self.emit(child, signal if child.takes(signal.width) else None))
+        return signal
 
-    def _begin_decoder(self, unit: Unit, flow: Flow | None) -> Flow | None:
+    def _begin_decoder(self, unit: Unit, signal: Signal | None) -> Signal | None:
         """A decoder with cross-attention reads the encoder from the side, not as its input."""
         chain, leaves = self._chain, list(unit.leaves())
         words = (names.word(part) for leaf in leaves for part in leaf.path.split("."))
-        if flow is None or not any(word in names.CROSS_ATTENTION for word in words):
-            return flow
-        chain.memory = flow
-        tables = (leaf for leaf in leaves if leaf.job is Job.EMBEDDING)
+        if signal is None or not any(word in names.CROSS_ATTENTION for word in words):
+            return signal
+        chain.memory = signal
+        tables = (leaf for leaf in leaves if leaf.type is Type.EMBEDDING)
         if chain.table is None or any(leaf.word not in names.POSITION_TABLE for leaf in tables):
             return None
         return chain.leaf(chain.table, None)
 
-    def _mixture(self, unit: Unit, experts: Unit, flow: Flow) -> Flow:
+    def _mixture(self, unit: Unit, experts: Unit, signal: Signal) -> Signal:
         chain, members = self._chain, [child for child in experts.children if child.layers]
         with chain.branch(), chain.scope(experts):
             if all(member.is_stack for member in members):
-                orient_stack(experts, flow.width)
-                found = [self.line(experts, experts.children, flow)]
+                orient_stack(experts, signal.width)
+                found = [self.line(experts, experts.children, signal)]
             else:
-                found = [self.emit(member, flow) for member in members]
+                found = [self.emit(member, signal) for member in members]
             outputs = [output for output in found if output is not None]
-            node = self._sublayers.routed(unit, [output.node for output in outputs], flow)
+            node = self._sublayers.routed(unit, [output.node for output in outputs], signal)
             for shared in unit.children if unit is not experts else ():
                 is_shared = shared is not experts and shared.word not in names.ROUTER
-                if is_shared and shared.layers > 1 and (output := self.emit(shared, flow)):
-                    node = chain.add(Op.ADD, node, output.node, unit=unit)
-        return Flow(node, outputs[0].width if outputs else flow.width)
+                if is_shared and shared.layers > 1 and (output := self.emit(shared, signal)):
+                    node = chain.add(ops.Add(), node, output.node)
+        return Signal(node, outputs[0].width if outputs else signal.width)
 
-    def line(self, unit: Unit, children: list[Unit], flow: Flow | None) -> Flow | None:
+    def line(self, unit: Unit, children: list[Unit], signal: Signal | None) -> Signal | None:
         """Some of a module's children, in order. One that only fits the last input runs beside."""
         chain, listed = self._chain, unit.is_list or unit.is_sequence
-        if not listed and flow and not flow.due and (out := self._sublayers.gated(children, flow)):
+        if (
+            not listed
+            and signal
+            and not signal.pending
+            and (out := self._sublayers.gated(children, signal))
+        ):
             return out
         # Where activations are entries of a list, a layer without one after it has none.
         explicit = listed and (unit.has_slots or unit.is_sequence)
         forks = set() if listed else _forks(children)
-        source: Flow | None = None
-        beside: list[Flow] = []
+        source: Signal | None = None
+        beside: list[Signal] = []
         begun = False
         for child in children if listed else _in_place(children, chain):
-            if flow and chain.in_branch and _is_side_input(child, flow):
+            if signal and chain.in_branch and _is_side_input(child, signal):
                 continue
-            if child.layers and flow and explicit and begun and flow.evidence is Evidence.HABIT:
-                flow = flow.settled()
-            if child.layers and flow and source and _runs_beside(child, source, flow):
-                beside.append(flow)
-                flow = source
+            if child.layers and signal and explicit and begun and signal.support is Support.USUAL:
+                signal = signal.without_activation()
+            if child.layers and signal and source and _runs_beside(child, source, signal):
+                beside.append(signal)
+                signal = source
             elif child.layers:
-                flow, beside, source = flow and self._merge(beside, flow, child), [], None
+                signal, beside, source = signal and self._merge(beside, signal, child), [], None
                 if child in forks:
-                    source = flow = chain.activate(chain.fit(flow, child))
+                    source = signal = chain.activate(chain.fit(signal, child))
             begun = begun or bool(child.layers)
-            flow = self.emit(child, flow)
-        if flow and beside and flow.grid and unit.parent is not None:
-            return chain.join([*beside, flow])
+            if signal and self._has_skip(unit, child, signal):
+                branch = self.emit(child, signal._replace(pending=chain.usual_activation)) or signal
+                node = chain.add(ops.Add(), signal.node, branch.node)
+                signal = Signal(node, signal.width, grid=branch.grid)
+            else:
+                signal = self.emit(child, signal)
+        if signal and beside and signal.grid and unit.parent is not None:
+            return chain.join([*beside, signal])
         for other in beside:
             chain.leave(other)
-        return flow
+        return signal
 
-    def _merge(self, beside: list[Flow], flow: Flow, child: Unit) -> Flow:
+    def _has_skip(self, unit: Unit, child: Unit, signal: Signal) -> bool:
+        """Whether a layer of a plain list is read as ``x + layer(activation(x))``."""
+        chain, square = self._chain, child.width_in == child.width_out == signal.width
+        if not (child.in_row and square) or unit.is_sequence or chain.in_branch:
+            return False
+        if chain.hints.structure:
+            return chain.hints.structure is Structure.RESIDUAL
+        # A list that holds its activations as entries is run as it stands.
+        between = unit.is_list and any(
+            x.type is not Type.GROUP and x.has_slots for x in unit.children[:4]
+        )
+        return not (between or chain.guesses.holds(Guess.PLAIN_LIST, child.path))
+
+    def _merge(self, beside: list[Signal], signal: Signal, child: Unit) -> Signal:
         """Branches are concatenated if that fits the next layer, and else all but one end."""
-        if beside and child.width_in == sum(other.width for other in (*beside, flow)):
-            return self._chain.join([*beside, flow])
+        if beside and child.width_in == sum(other.width for other in (*beside, signal)):
+            return self._chain.join([*beside, signal])
         for other in beside:
             self._chain.end(other)
-        return flow
+        return signal
 
 
 def _is_lone_block(unit: Unit) -> bool:
     """A transformer block that is not in a list: attention, with a norm beside it."""
     if unit.has_blocks or not unit.width_in or unit.width_in != unit.width_out:
         return False
-    has_norm = any(child.job is Job.NORM for child in unit.children)
+    has_norm = any(child.type is Type.NORM for child in unit.children)
     return has_norm and any(child.attends for child in unit.children)
 
 
 def _forks(children: list[Unit]) -> set[Unit]:
     """The children whose input a sibling may take too."""
-    layers = [c for c in children if c.layers and c.entry and c.entry.job in (Job.LINEAR, Job.CONV)]
+    layers = [
+        c for c in children if c.layers and c.entry and c.entry.type in (Type.LINEAR, Type.CONV)
+    ]
     layers = [c for c in layers if not c.has_blocks and c.entry and not c.entry.is_depthwise]
     layers = [child for child in layers if child.word not in names.OWN_NETWORK]
     # An upsampler halves the width, and the skip that joins it makes that whole again.
@@ -164,35 +194,35 @@ def _forks(children: list[Unit]) -> set[Unit]:
     }
 
 
-def _is_side_input(child: Unit, flow: Flow) -> bool:
+def _is_side_input(child: Unit, signal: Signal) -> bool:
     """Within a block: a condition's projection, or a gate. Their place is not known."""
-    if not child.layers or child.entry is None or child.entry.job is Job.CONV:
+    if not child.layers or child.entry is None or child.entry.type is Type.CONV:
         return False
-    conditions = flow.grid and child.word in names.CONDITION
-    return conditions or (child.word in names.GATE and not child.takes(flow.width))
+    conditions = signal.grid and child.word in names.CONDITION
+    return conditions or (child.word in names.GATE and not child.takes(signal.width))
 
 
-def _runs_beside(child: Unit, source: Flow, flow: Flow) -> bool:
+def _runs_beside(child: Unit, source: Signal, signal: Signal) -> bool:
     if not child.width_in or not child.takes(source.width):
         return False
-    return not child.takes(flow.width) or child.word in names.PARALLEL
+    return not child.takes(signal.width) or child.word in names.PARALLEL
 
 
 def _in_place(children: list[Unit], chain: Chain) -> list[Unit]:
     """Without the activations that are only declared where they stand, and called elsewhere."""
-    functions = [child for child in children if child.job in (Job.ACTIVATION, Job.SLOT)]
+    functions = [child for child in children if child.type in (Type.ACTIVATION, Type.SLOT)]
     one_each = len(functions) >= sum(
-        child.layers for child in children if child.job is not Job.GROUP
+        child.layers for child in children if child.type is not Type.GROUP
     )
     remaining = sum(child.layers for child in children)
     kept, open_ended = [], False
     for child in children:
-        if child.job in (Job.ACTIVATION, Job.SLOT):
-            at_output = stated(child) not in (None, chain.habit)
+        if child.type in (Type.ACTIVATION, Type.SLOT):
+            at_output = stated(child) not in (None, chain.usual_activation)
             if not open_ended or not (remaining or one_each or at_output):
                 continue
-            open_ended = child.job is Job.SLOT
-        open_ended = open_ended or bool(child.layers) or child.job is Job.NORM
+            open_ended = child.type is Type.SLOT
+        open_ended = open_ended or bool(child.layers) or child.type is Type.NORM
         remaining -= child.layers
         kept.append(child)
     return kept

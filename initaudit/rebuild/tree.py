@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from enum import Enum, auto
+from itertools import groupby
 from typing import Any, NamedTuple
 
+from initaudit.model.graph import Shape
 from initaudit.model.network import Model
+from initaudit.model.ops import NormKind
+from initaudit.model.tensor import Tensor
 from initaudit.rebuild import names
 
 #: Deeper paths are flattened, which bounds every recursion over the tree.
 MAX_DEPTH = 24
 
-Shape = tuple[int, ...]
+#: From so many layers on, a numbered row is a plain list, in which names tell no layer apart.
+SHORTEST_ROW = 3
 
 
-class Job(Enum):
-    """What a unit does."""
+_NUMBERS = re.compile(r"(\d{1,18})")
+
+
+class Type(Enum):
+    """What kind of module a unit is."""
 
     GROUP = auto()
     LINEAR = auto()
@@ -31,23 +40,23 @@ class Job(Enum):
     PASSIVE = auto()
 
 
-LAYERS = (Job.LINEAR, Job.CONV, Job.EMBEDDING, Job.RECURRENT)
+LAYERS = (Type.LINEAR, Type.CONV, Type.EMBEDDING, Type.RECURRENT)
 
 
-class Stored(NamedTuple):
+class StoredKey(NamedTuple):
     key: str
     shape: Shape
 
 
 class Unit:
-    """A module. ``groups.classify`` sets its job and widths, from the leaves upwards."""
+    """A module. ``groups.classify`` sets its type and widths, from the leaves upwards."""
 
-    job = Job.GROUP
+    type = Type.GROUP
     #: Channels in and out, or 0. For a grouped convolution, ``width_in`` is that of one group.
     width_in = 0
     width_out = 0
-    weight: Stored | None = None
-    bias: Stored | None = None
+    weight: StoredKey | None = None
+    bias: StoredKey | None = None
     #: Rows are inputs: an (in, out) matrix or a transposed convolution.
     inputs_first = False
     #: The first and the last leaf within that have a width.
@@ -62,6 +71,10 @@ class Unit:
     attends = False
     #: Its children are numbered, as those of a ``Sequential`` or a ``ModuleList``.
     is_list = False
+    #: The source lists its children in the order in which they were declared.
+    ordered = False
+    #: It is one of a plain list of layers, each of which fits the output of the one before.
+    in_row = False
     #: It holds a stack of blocks, and a norm after them.
     ends_in_norm = False
 
@@ -70,13 +83,13 @@ class Unit:
         self.word = names.word(name)
         self.kind = ""
         self.attrs: Mapping[str, Any] = {}
-        self.tensors: dict[str, Stored] = {}
+        self.tensors: dict[str, StoredKey] = {}
         self.named: dict[str, Unit] = {}
         self.children: list[Unit] = []
-        self.adapters: list[tuple[Stored, Stored]] = []
+        self.adapters: list[tuple[StoredKey, StoredKey]] = []
 
     def __repr__(self) -> str:
-        return f"{self.path}: {self.job.name} {self.width_in}->{self.width_out}"
+        return f"{self.path}: {self.type.name} {self.width_in}->{self.width_out}"
 
     def child(self, name: str) -> Unit:
         if name not in self.named:
@@ -92,14 +105,14 @@ class Unit:
         """The first child of such a name that holds a layer."""
         return next((c for c in self.children if c.layers and c.word in words), None)
 
-    def tensor(self, spellings: tuple[str, ...]) -> Stored | None:
+    def tensor(self, spellings: tuple[str, ...]) -> StoredKey | None:
         return next((self.tensors[name] for name in spellings if name in self.tensors), None)
 
     def leaves(self) -> Iterator[Unit]:
         pending = [self]
         while pending:
             unit = pending.pop()
-            if unit.job is Job.GROUP:
+            if unit.type is Type.GROUP:
                 pending += reversed(unit.children)
             else:
                 yield unit
@@ -115,38 +128,38 @@ class Unit:
 
     @property
     def is_depthwise(self) -> bool:
-        return self.job is Job.CONV and self.weight is not None and self.weight.shape[1] == 1
+        return self.type is Type.CONV and self.weight is not None and self.weight.shape[1] == 1
 
     @property
     def is_upsampler(self) -> bool:
-        return self.entry is not None and self.entry.job is Job.CONV and self.entry.inputs_first
+        return self.entry is not None and self.entry.type is Type.CONV and self.entry.inputs_first
 
     @property
     def is_stack(self) -> bool:
         """Whether its weight holds one matrix for each expert."""
-        return self.job is Job.LINEAR and self.weight is not None and len(self.weight.shape) == 3
+        return self.type is Type.LINEAR and self.weight is not None and len(self.weight.shape) == 3
 
     @property
-    def norm_kind(self) -> str:
+    def norm_kind(self) -> NormKind:
         if not self.kind and self.tensor(names.RUNNING_MEAN):
-            return "batch"
+            return NormKind.BATCH
         said = (names.word(self.kind), self.word)
         kinds = (kind for word in said for kind, words in names.NORM_KINDS.items() if word in words)
         # State dicts give batch and instance norms a version of their own.
-        kind = next(kinds, "instance" if self.attrs.get("version") == 2 else "layer")
+        kind = NormKind(next(kinds, "instance" if self.attrs.get("version") == 2 else "layer"))
         shiftless = self.weight is not None and self.bias is None and self.kind != "LayerNorm"
-        return "rms" if shiftless and kind == "layer" else kind
+        return NormKind.RMS if shiftless and kind is NormKind.LAYER else kind
 
     @property
     def norms_each_position(self) -> bool:
-        return self.norm_kind in ("layer", "rms")
+        return self.norm_kind in (NormKind.LAYER, NormKind.RMS)
 
     def takes(self, width: int) -> bool:
         """Whether its first leaf can be fed this many channels."""
         leaf = self.entry
         if leaf is None or leaf.width_in == width:
             return True
-        if leaf.job is not Job.CONV or leaf.is_pointwise or "groups" in leaf.attrs or not width:
+        if leaf.type is not Type.CONV or leaf.is_pointwise or "groups" in leaf.attrs or not width:
             return False
         groups, rest = divmod(width, leaf.width_in)
         # Grouped kernels keep the width, unless they are depthwise and multiply it.
@@ -167,16 +180,51 @@ def _unit_at(root: Unit, path: str, known: dict[str, Unit | None]) -> Unit | Non
     return known[path]
 
 
-def build_tree(model: Model, shapes: Mapping[str, Shape]) -> Unit:
-    """The root. Modules that hold none of ``shapes`` stay, since they may be activations."""
+def natural(name: str) -> list[tuple[str, int]]:
+    """A key by which ``conv2`` sorts before ``conv10``."""
+    parts = _NUMBERS.split(name.lower())
+    return list(zip(parts[::2], [*map(int, parts[1::2]), -1], strict=True))
+
+
+def _mark_rows(unit: Unit) -> list[tuple[Unit, Shape]]:
+    """Find the plain lists in a subtree, and return up to two of its matrices with their units."""
+    own = [(unit, tensor.shape) for tensor in unit.tensors.values() if len(tensor.shape) > 1]
+    held = {child: _mark_rows(child) for child in unit.children}
+    members = [child for child in unit.children if held[child] and child.name[-1:].isdecimal()]
+    members.sort(key=lambda child: (child.word, natural(child.name)))
+    for _, alike in groupby(members, lambda child: child.word):
+        rows: list[list[Unit]] = [[]]
+        for child in alike:
+            if rows[-1] and held[rows[-1][-1]][0][1][0] != held[child][0][1][1]:
+                rows.append([])
+            if len(held[child]) == 1:
+                rows[-1].append(child)
+            else:
+                rows.append([])
+        for member in (member for row in rows if len(row) >= SHORTEST_ROW for member in row):
+            member.in_row, inner = True, held[member][0][0]
+            while inner.parent is not None and inner is not unit:
+                inner.word, inner = inner.word and "layer", inner.parent
+    return [*own, *(matrix for found in held.values() for matrix in found)][:2]
+
+
+def build_tree(model: Model, tensors: Mapping[str, Tensor]) -> Unit:
+    """The root. Modules that hold no tensor stay, since they may be activations.
+
+    Only the list of modules gives an order. That of the keys is lost in many ways, and is not used.
+    """
     root = Unit("", "", None)
     known: dict[str, Unit | None] = {"": root}
     for path, module in model.modules.items():
         if unit := _unit_at(root, path, known):
             # A wrapper comes before what it wraps, so the inner class wins.
             unit.kind, unit.attrs = module.kind.removeprefix("Parametrized"), module.attrs
-    for key, shape in shapes.items():
+    declared = {unit: len(unit.children) for unit in known.values() if unit}
+    for key in sorted(tensors):
         path, _, name = key.rpartition(".")
-        if 0 not in shape and (unit := _unit_at(root, path, known)):
-            unit.tensors[name] = Stored(key, shape)
+        if tensors[key].size and (unit := _unit_at(root, path, known)):
+            unit.tensors[name] = StoredKey(key, tensors[key].shape)
+    for unit, count in declared.items():
+        unit.ordered = 0 < count == len(unit.children)
+    _mark_rows(root)
     return root

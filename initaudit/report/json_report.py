@@ -48,6 +48,7 @@ def model_entry(outcome: Outcome) -> dict[str, Any]:
         "layers": [_layer(layer) for layer in result.layers],
         "findings": [_finding(finding) for finding in result.findings],
         "baselined": outcome.baselined,
+        "guesses": [guess._asdict() for guess in result.guesses],
         "skipped": [skipped._asdict() for skipped in result.skipped],
         "notes": list(result.notes),
     }
@@ -55,8 +56,8 @@ def model_entry(outcome: Outcome) -> dict[str, Any]:
         entry["comparison"] = {
             "path": comparison.path,
             "tensors": [
-                {"name": name, "change": kind, "factor": _strict(factor)}
-                for name, kind, factor in comparison.tensors
+                {"name": change.name, "change": str(change.fate), "factor": _strict(change.factor)}
+                for change in comparison.tensors
             ],
             "new_findings": [_finding(finding) for finding in comparison.new],
             "resolved_findings": [_finding(finding) for finding in comparison.resolved],

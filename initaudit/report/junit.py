@@ -27,7 +27,9 @@ def render(run: Run) -> str:
         if result.ok:
             body = xml.SubElement(case, "system-out")
         else:
-            rules = dict.fromkeys(f.rule for f in result.findings if f.severity >= result.fail_on)
+            rules = dict.fromkeys(
+                f.rule for f in result.findings if f.severity >= result.settings.fail_on
+            )
             message = f"{wording.tally(outcome)}: {', '.join(rules)}"
             body = xml.SubElement(case, "failure", message=message)
         body.text = text.render(Run([outcome]), text.Look(layers="none"))

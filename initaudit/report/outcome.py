@@ -4,22 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from initaudit.diagnosis.changes import TensorChange
+from initaudit.lint.findings import Finding
 from initaudit.lint.result import Result
-
-if TYPE_CHECKING:
-    from initaudit.fix.plan import Plan
-    from initaudit.lint.compare import Comparison
-    from initaudit.lint.findings import Finding
+from initaudit.repair.actions import Change
 
 
-class Change(NamedTuple):
-    """One step of a repair, without its values."""
-
-    tensor: str
-    description: str
-    reason: str
+class Comparison(NamedTuple):
+    #: The earlier checkpoint.
+    path: str
+    tensors: list[TensorChange]
+    #: Findings that name a tensor which the same rule did not name before, and the reverse.
+    new: list[Finding]
+    resolved: list[Finding]
 
 
 class Fix(NamedTuple):
@@ -33,11 +32,6 @@ class Fix(NamedTuple):
     left: list[Finding]
     #: The same repair as a function of plain ``torch.nn.init`` calls.
     code: str
-
-    @classmethod
-    def of(cls, source: str, plan: Plan, applied: bool) -> Fix:
-        changes = [Change(step.tensor, step.description, step.reason) for step in plan.steps]
-        return cls(source, applied, changes, list(plan.left), plan.to_source())
 
 
 class Curves(NamedTuple):

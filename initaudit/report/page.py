@@ -8,8 +8,8 @@ from dataclasses import replace
 from importlib import resources
 from itertools import groupby
 
+from initaudit.diagnosis.readings import COLLAPSE
 from initaudit.lint.findings import Finding
-from initaudit.lint.registry_pages import COLLAPSE
 from initaudit.lint.result import Detail
 from initaudit.report import charts, depth_plot, layer_table, wording
 from initaudit.report.markup import Markup, join, tag
@@ -71,7 +71,7 @@ class _Section:
         start = 0
         for level, run in groupby(self._names, worst.get):
             names = list(run)
-            if level is not None and level >= self._result.fail_on:
+            if level is not None and level >= self._result.settings.fail_on:
                 positions, link = range(start, start + len(names)), f"#{self._prefix}-layer{start}"
                 yield charts.Mark(positions, str(level), wording.some(names), link)
             start += len(names)

@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import quote
 
 from initaudit.lint.findings import Finding
-from initaudit.lint.registry import Rule, documented_rules
+from initaudit.lint.registry import Rule, all_rules
 from initaudit.report import locations, wording
 from initaudit.report.json_report import dumps
 from initaudit.report.outcome import Outcome, Run
@@ -77,7 +77,7 @@ def _invocation(run: Run) -> dict[str, Any]:
 
 
 def render(run: Run) -> str:
-    rules = [_rule(rule) for rule in documented_rules().values()]
+    rules = [_rule(rule) for rule in all_rules().values()]
     results = [_result(one, finding) for one in run.outcomes for finding in one.result.findings]
     driver = {"name": "initaudit", "version": __version__, "rules": rules}
     return dumps(

@@ -6,13 +6,10 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from initaudit.lint.findings import Finding, Severity
-from initaudit.report.outcome import Fix, Outcome, Run
-
-if TYPE_CHECKING:
-    from initaudit.lint.compare import Comparison
+from initaudit.lint.result import GuessSummary
+from initaudit.report.outcome import Comparison, Fix, Outcome, Run
 
 _MOST_CODE_LINES = 20
 _SIZE = re.compile(r"(?:(?<=by )|(?<=std )|(?<=gain ))(\d[\d.]*(?:e[-+]\d+)?)")
@@ -138,12 +135,17 @@ def _comparison_lines(comparison: Comparison) -> list[str]:
     alike: dict[str, list[str]] = {}
     for change in comparison.tensors:
         factor = "" if change.factor is None else f" (x{change.factor:.4g})"
-        alike.setdefault(change.kind, []).append(change.name + factor)
+        alike.setdefault(change.fate, []).append(change.name + factor)
     lines = [f"{len(names):,} {kind}: {some(names)}" for kind, names in alike.items()]
     for label, findings in (("New", comparison.new), ("Resolved", comparison.resolved)):
         rules = ", ".join(dict.fromkeys(finding.rule for finding in findings))
         lines.append(f"{label} findings: {rules or 'none'}")
     return lines
+
+
+def _guess_line(guess: GuessSummary) -> str:
+    places = some([name for name in guess.modules if name] or ["the model"], 1)
+    return f"That {guess.claim} ({places}); {guess.option} settles it."
 
 
 def skipped_lines(outcome: Outcome) -> list[str]:
@@ -160,6 +162,8 @@ def sections(outcome: Outcome) -> Iterator[tuple[str, list[str]]]:
         yield _fix_headline(fix, outcome.result.path), _fix_lines(fix)
     if comparison := outcome.comparison:
         yield f"Compared with {comparison.path}", _comparison_lines(comparison)
+    if outcome.result.guesses:
+        yield "Guessed, since the file holds no graph", [*map(_guess_line, outcome.result.guesses)]
     if outcome.result.skipped:
         yield "Skipped", skipped_lines(outcome)
     if outcome.result.notes:

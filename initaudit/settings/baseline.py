@@ -1,31 +1,24 @@
-"""Findings that a team has accepted, keyed on model, rule and tensor and on no measured value."""
+"""Findings that a team has accepted, keyed on model, rule and tensor and on no measured value.
+
+Version 2 gives each tensor the severity that was accepted. Version 1 has a list of tensors in its
+place, which accepts any severity. Such a list stays as it is until its model is written again.
+"""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from initaudit.errors import UsageError
-from initaudit.lint.findings import Finding
+from initaudit.lint.accepted import Accepted, accepting
+from initaudit.lint.findings import Finding, Severity
 from initaudit.settings import values
 from initaudit.settings.files import absolute, read_text, relative
 
-VERSION = 1
-_VERSIONS = (VERSION, str(VERSION))
-
-#: (rule, tensor); the tensor is empty for a finding about the whole model.
-Keys = set[tuple[str, str]]
-
-
-def keys(findings: Iterable[Finding]) -> Keys:
-    return {(finding.rule, tensor) for finding in findings for tensor in finding.tensors or [""]}
-
-
-def unknown(findings: Iterable[Finding], known: Keys) -> list[Finding]:
-    """A finding that has spread to one more tensor is new."""
-    return [finding for finding in findings if not keys([finding]) <= known]
+VERSION = 2
+_VERSIONS = ("1", "2")
 
 
 class Baseline:
@@ -33,40 +26,57 @@ class Baseline:
 
     def __init__(self, file: Path) -> None:
         self.file = file
-        self.models: dict[str, Keys] = {}
+        self._models: dict[str, Accepted] = {}
+        #: For each model that code builds, its class, by which a live module finds its entry.
+        self._classes: dict[str, str] = {}
 
     @classmethod
     def read(cls, file: Path) -> Baseline:
         baseline = cls(file)
         with values.inside(str(file)):
-            for path, rules in values.table(_models(read_text(file))).items():
+            document = _document(read_text(file))
+            for path, rules in values.table(document["accepted"]).items():
                 with values.inside(path):
-                    baseline.models[_plain(path)] = {
-                        (rule, tensor)
+                    baseline._models[_plain(path)] = {
+                        (rule, tensor): severity
                         for rule, tensors in values.table(rules).items()
-                        for tensor in _names(tensors) or [""]
+                        for tensor, severity in _severities(tensors).items()
                     }
+            classes = values.table(document.get("classes", {}))
+            baseline._classes = {_plain(code): values.text(kind) for code, kind in classes.items()}
         return baseline
 
-    def name(self, model: Path | str) -> str:
+    def _name(self, model: Path | str) -> str:
         """A file's key is its path; that of a model built by code is the name it is given."""
         folder = absolute(self.file).parent
         return _plain(relative(model, folder) if isinstance(model, Path) else model)
 
-    def known(self, model: Path | str) -> Keys:
-        return self.models.get(self.name(model), set())
+    def known(self, model: Path | str) -> Accepted:
+        name = self._name(model)
+        names = [*(code for code, kind in self._classes.items() if kind == name), name]
+        return {key: to for one in names for key, to in self._models.get(one, {}).items()}
 
-    def accept(self, model: Path | str, findings: Iterable[Finding]) -> None:
-        """Replace what is accepted for one model."""
-        self.models[self.name(model)] = keys(findings)
+    def accept(self, model: Path | str, findings: Iterable[Finding], kind: str | None) -> None:
+        """Replace what is accepted for one model. ``kind`` is the class that its code returns."""
+        self._models[self._name(model)] = accepting(findings)
+        if kind:
+            self._classes[self._name(model)] = kind
 
     def to_text(self) -> str:
         """Sorted, with a tensor on each line, so that it diffs well."""
-        models: dict[str, dict[str, list[str]]] = {}
-        for path in sorted(self.models):
-            for rule, tensor in sorted(self.models[path]):
-                models.setdefault(path, {}).setdefault(rule, []).append(tensor)
-        return json.dumps({"version": VERSION, "accepted": models}, indent=2) + "\n"
+        models: dict[str, dict[str, Any]] = {}
+        for path, accepted in self._models.items():
+            for (rule, tensor), severity in sorted(accepted.items()):
+                if severity is None:
+                    models.setdefault(path, {}).setdefault(rule, []).append(tensor)
+                else:
+                    models.setdefault(path, {}).setdefault(rule, {})[tensor] = str(severity)
+        document = {"version": VERSION, "accepted": dict(sorted(models.items()))}
+        if classes := {
+            code: kind for code, kind in sorted(self._classes.items()) if code in models
+        }:
+            document["classes"] = classes
+        return json.dumps(document, indent=2) + "\n"
 
 
 def _plain(path: str) -> str:
@@ -74,22 +84,24 @@ def _plain(path: str) -> str:
     return path.replace("\\", "/").removeprefix("./")
 
 
-def _names(tensors: Any) -> list[str]:
+def _severities(tensors: Any) -> Mapping[str, Severity | None]:
+    if isinstance(tensors, Mapping):
+        return {name: values.severity(severity) for name, severity in tensors.items()}
     if not all(isinstance(name, str) for name in values.listed(tensors)):
         raise UsageError(f"expected a list of tensor names, not {tensors!r}")
-    return values.listed(tensors)
+    return dict.fromkeys(values.listed(tensors) or [""])
 
 
-def _models(text: str) -> Any:
+def _document(text: str) -> dict[str, Any]:
     try:
         document = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise UsageError(f"not a baseline, as it is not valid JSON: {error}") from None
-    if isinstance(document, dict) and document.get("version", VERSION) not in _VERSIONS:
+    if isinstance(document, dict) and str(document.get("version", VERSION)) not in _VERSIONS:
         raise UsageError(
-            f"it has format version {document['version']!r}, and this initaudit reads version "
-            f"{VERSION}; upgrade initaudit"
+            f"it has format version {document['version']!r}, and this initaudit reads up to "
+            f"version {VERSION}; upgrade initaudit"
         )
     if not isinstance(document, dict) or not {"version", "accepted"} <= document.keys():
         raise UsageError("not a baseline; --write-baseline makes one")
-    return document["accepted"]
+    return document

@@ -7,8 +7,9 @@ from typing import Any
 
 from initaudit.errors import UsageError
 from initaudit.lint.findings import Severity
-from initaudit.lint.registry import documented_rules
+from initaudit.lint.registry import all_rules
 from initaudit.lint.settings import Recipe, Settings
+from initaudit.model.hints import Structure
 from initaudit.settings import values
 
 Parsers = Mapping[str, Callable[[Any], Any]]
@@ -82,7 +83,7 @@ def _severities(table: Any) -> dict[str, Severity]:
 def _thresholds(table: Any) -> dict[str, Options]:
     found = {}
     for typed, limits in values.table(table).items():
-        rule = documented_rules()[values.rule(typed)]
+        rule = all_rules()[values.rule(typed)]
         if not rule.thresholds:
             raise UsageError(f"{rule.name} has no thresholds")
         with values.inside(rule.name):
@@ -105,6 +106,9 @@ MODEL_KEYS: Parsers = {
     "precision": values.precision,
     "exact-rank": values.switch,
     "isometric-tau": values.positive,
+    "fresh": values.texts,
+    "pretrained": values.texts,
+    "structure": lambda value: Structure(values.choice(value, Structure, "structure")),
     "severity": _severities,
     "thresholds": _thresholds,
     "per-layer-ignores": rules_by_glob,
@@ -145,5 +149,8 @@ def updated(settings: Settings, options: Options) -> Settings:
             gains=hints.gains + per_layer("gain"),
             precision=options.get("precision", hints.precision),
             exact_rank=options.get("exact-rank", hints.exact_rank),
+            fresh=hints.fresh + options.get("fresh", ()),
+            pretrained=hints.pretrained + options.get("pretrained", ()),
+            structure=options.get("structure", hints.structure),
         ),
     )

@@ -10,7 +10,7 @@ from typing import Any
 
 from initaudit.errors import UsageError
 from initaudit.lint.findings import Severity
-from initaudit.lint.registry import documented_rules
+from initaudit.lint.registry import all_rules
 from initaudit.model.dtypes import DTYPES
 from initaudit.model.functions import ACTIVATIONS
 
@@ -112,14 +112,14 @@ def indices(value: Any) -> tuple[int, ...]:
 
 
 def rule(value: Any) -> str:
-    return choice(value, documented_rules(), "rule")
+    return choice(value, all_rules(), "rule")
 
 
 def rules(value: Any) -> frozenset[str]:
     """Rule names, from a list or separated by commas; ``*`` or ``all`` stands for every rule."""
     names = [name for item in texts(value) for name in re.split(r"[,;\s]+", item) if name]
     named = frozenset(rule(name) for name in names if bare(name) not in ("*", "all"))
-    return frozenset(documented_rules()) if {"*", "all"} & set(map(bare, names)) else named
+    return frozenset(all_rules()) if {"*", "all"} & set(map(bare, names)) else named
 
 
 def severity(value: Any) -> Severity:

@@ -1,10 +1,13 @@
-"""What a tensor's values look like, judged by themselves."""
+"""Distribution tests: whether a matrix is one of independent draws, and if not, how it differs."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator, Mapping, Sequence
 from enum import StrEnum
 
+from initaudit.model.dtypes import Array
+from initaudit.model.tensor import Tensor
 from initaudit.statistics.spectrum import Spectrum
 from initaudit.statistics.summary import Lines, Matrix, Stats
 
@@ -35,6 +38,22 @@ class Distribution(StrEnum):
     RANDOM = "random"
     #: None of the others, as training leaves a matrix.
     IRREGULAR = "irregular"
+
+
+_PLAIN = (Distribution.RANDOM, Distribution.ORTHOGONAL)
+_ODDEST_FIRST = (*(member for member in Distribution if member not in _PLAIN), *_PLAIN)
+
+
+class Bulk(Tensor):
+    """A tensor with zeros in place of its outliers."""
+
+    def __init__(self, whole: Tensor, stats: Stats) -> None:
+        super().__init__(whole.shape, whole.dtype, (whole.identity, Bulk))
+        self._whole, self._limit = whole, OUTLIER_STDS * stats.sample.robust_std
+
+    def chunks(self, start: int, stop: int, size: int) -> Iterator[Array]:
+        for chunk in map(self._whole.to_host, self._whole.chunks(start, stop, size)):
+            yield chunk * (abs(chunk) < self._limit)
 
 
 def is_garbage(stats: Stats) -> bool:
@@ -103,11 +122,11 @@ def _is_orthogonal(matrix: Matrix) -> bool:
 
 
 def distribution(stats: Stats, spectrum: Spectrum | None = None) -> Distribution:
-    """Of one matrix. ``LOW_RANK`` needs its spectrum."""
+    """The test result for one matrix. ``LOW_RANK`` needs its spectrum."""
     matrix, sample = stats.matrix, stats.sample
     if is_garbage(stats):
         return Distribution.GARBAGE
-    if stats.nans or stats.infinities:
+    if not stats.finite:
         return Distribution.NON_FINITE
     if stats.constant and stats.size > 1:
         return Distribution.CONSTANT
@@ -134,3 +153,9 @@ def distribution(stats: Stats, spectrum: Spectrum | None = None) -> Distribution
     if stats.peak > OUTLIER_STDS * sample.robust_std > 0 and sample.size >= 256:
         return Distribution.OUTLIERS
     return Distribution.RANDOM if irregularity(stats) < SIGMAS else Distribution.IRREGULAR
+
+
+def of_parts(parts: Sequence[Stats], spectra: Mapping[int, Spectrum]) -> Distribution:
+    """The least ordinary result among a tensor's parts. Zeros in one say nothing of the rest."""
+    found = {distribution(stats, spectra.get(index)) for index, stats in enumerate(parts)}
+    return min(found - {Distribution.CONSTANT} or found, key=_ODDEST_FIRST.index)

@@ -19,6 +19,7 @@ EMPTY_ROW = 1e-6
 #: Neighbouring stretches of so many rows, with norms this factor apart, are not one draw.
 STRETCH = 6
 SCALE_JUMP = 10.0
+#: The share of a sample that lies outside its core.
 SHOULDER = 0.04
 #: The median of |x| for a standard normal x.
 NORMAL_MEDIAN = 0.6745
@@ -63,8 +64,6 @@ class Matrix(NamedTuple):
     columns: Lines
     #: Estimates (sum of s^2)^2 / sum of s^4, a lower bound on the effective rank.
     rank_bound: float
-    #: Sums of the first rows, in units of their expected size.
-    row_sums: Array
     #: Equal for equal matrices, and almost surely for no others.
     fingerprint: tuple[float, ...]
 
@@ -98,8 +97,12 @@ class Stats(NamedTuple):
         return max(-self.low, self.high)
 
     @property
+    def finite(self) -> bool:
+        return not (self.nans or self.infinities)
+
+    @property
     def constant(self) -> bool:
-        return self.low == self.high and not (self.nans or self.infinities)
+        return self.low == self.high and self.finite
 
     @property
     def zero(self) -> bool:
@@ -202,7 +205,6 @@ def _matrix(sketch: Sketch, scale: float) -> Matrix:
     bound = (
         min(total * max(sketch.projected, 0) / fourth, rows.total, columns.total) if fourth else 0.0
     )
-    unit = math.sqrt(total / rows.total) or 1.0
     fingerprint = (
         total,
         scale,
@@ -210,7 +212,7 @@ def _matrix(sketch: Sketch, scale: float) -> Matrix:
         float(row_sums[0]),
         float(row_sums[-1]),
     )
-    return Matrix(rows, columns, bound, (row_sums[:256] / unit).astype(np.float32), fingerprint)
+    return Matrix(rows, columns, bound, fingerprint)
 
 
 def condense(partial: Partial) -> Stats:

@@ -32,7 +32,9 @@ class Follower:
         reading = self.monitor.after_step()
         if reading is None:
             return {}, False
-        return reading.scalars(), self._agreed(bool(self.monitor.alerts), device)
+        return reading.scalars(), self._agreed(
+            bool(self.monitor.failures(self.monitor.alerts)), device
+        )
 
     def _agreed(self, wanted: bool, device: torch.device) -> bool:
         """Ranks see different batches, and one that stopped alone would hang the others."""

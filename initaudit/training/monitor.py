@@ -10,16 +10,17 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from initaudit.analysis.layers import Role
 from initaudit.api import Report, audit
+from initaudit.diagnosis.collapse import new_alerts, suspects
+from initaudit.diagnosis.readings import Alert, Reading
 from initaudit.errors import InitauditError, UsageError
-from initaudit.lint.findings import Finding, Severity
-from initaudit.lint.registry_pages import COLLAPSE
+from initaudit.lint.engine import judge_alerts
 from initaudit.probe.distributed.ranks import Ranks, holders
 from initaudit.probe.distributed.team import Team
 from initaudit.probe.live import read_state_dict
 from initaudit.statistics.scan import scan
-from initaudit.training.collapse import new_alerts, suspects
-from initaudit.training.readings import Alert, Reading, charts
+from initaudit.training.charts import charts
 from initaudit.training.watch import Watch
 from initaudit.training.weights import suppressed_channels, weight_ranks
 
@@ -37,19 +38,11 @@ class TrainingStoppedError(InitauditError):
     """The same, where the monitor was asked to stop the run."""
 
 
-def _weighted(model: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The layers that multiply by a matrix, and the norms, by their weight's key."""
-    layers, norms = {}, {}
-    for path, module in model.named_modules():
-        weight = dict(module.named_parameters(recurse=False)).get("weight")
-        if weight is None or isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
-            continue
-        key = f"{path}.weight".lstrip(".")
-        if "Norm" in type(module).__name__:
-            norms[key] = module
-        elif weight.ndim > 1:
-            layers[key] = module
-    return layers, norms
+def _modules(model: nn.Module, names: list[str]) -> dict[str, Any]:
+    """Those of the named layers that are a module's own ``weight``, with that module."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    owners = {key: modules.get(key.removesuffix("weight").rstrip(".")) for key in names}
+    return {key: x for key, x in owners.items() if x is not None and "weight" in x._parameters}
 
 
 class Monitor:
@@ -79,7 +72,10 @@ class Monitor:
         self.readings: list[Reading] = []
         self.alerts: list[Alert] = []
         self.audit = audit(model, example_inputs, **options)
-        self._layers, self._norms = _weighted(model)
+        self._result = self.audit.outcome.result
+        others = (Role.TOKEN, Role.POSITION, Role.UNUSED)
+        self._matrices = [layer.name for layer in self._result.layers if layer.role not in others]
+        self._layers = _modules(model, self._matrices)
         if not self.audit.ok:
             self._complain(f"The audit before training failed.\n{self.audit}", stacklevel=2)
         self.before_step()
@@ -111,13 +107,8 @@ class Monitor:
         if watch is None:
             return None
         members = holders(self._model)  # first, as it makes FSDP2 show its shards
-        weights = {
-            key: parameter
-            for key, parameter in self._model.named_parameters(remove_duplicate=False)
-            if key in self._norms
-            or key in self._layers
-            or ("weight_" in key and parameter.ndim == 2)
-        }
+        held = dict(self._model.named_parameters(remove_duplicate=False))
+        weights = {key: held[key] for key in (*self._matrices, *self._result.gains) if key in held}
         read = partial(self._read, watch, weights)
         if members:
             team = Team(members)
@@ -126,19 +117,24 @@ class Monitor:
             self.readings.append(read(None))
         alerts = new_alerts(self.readings, self.alerts)
         self.alerts += alerts
-        if alerts:
-            self._complain(" ".join(alert.message for alert in alerts), stacklevel=3)
+        if alerts and (failing := self.failures(alerts)):
+            self._complain(" ".join(failing), stacklevel=3)
         return self.readings[-1]
 
     def _read(self, watch: Watch, weights: dict[str, Any], ranks: Ranks | None) -> Reading:
         tensors = (ranks.read(False, None, {}) if ranks else read_state_dict(weights)).tensors
-        gains = {key: tensors.pop(key) for key in self._norms if key in tensors}
+        gains = {key: tensors.pop(key) for key in self._result.gains if key in tensors}
         exact, bounds = weight_ranks(
             tensors, ranks.scan if ranks else scan, suspects(self.readings)
         )
         outputs = next((len(layer.weight) for layer in reversed(self._layers.values())), 1)
         measures = watch.measures(outputs)
         return Reading(self.steps, exact, bounds, suppressed_channels(gains), **measures)
+
+    def failures(self, alerts: list[Alert]) -> list[str]:
+        """The messages of those alerts that fail the gate, under the audit's settings."""
+        settings = self._result.settings
+        return [x.message for x in judge_alerts(alerts, settings) if x.severity >= settings.fail_on]
 
     def close(self) -> None:
         """Remove the hooks, which are only there during a step that gets a reading."""
@@ -148,9 +144,7 @@ class Monitor:
 
     def report(self) -> Report:
         """The audit at step zero, with the alerts among its findings and the history as charts."""
-        outcome = self.audit.outcome
-        found = [
-            Finding(COLLAPSE, Severity.ERROR, alert.layers, alert.message) for alert in self.alerts
-        ]
-        result = replace(outcome.result, findings=found + outcome.result.findings)
-        return Report(outcome._replace(result=result, history=charts(self.readings, self.alerts)))
+        found = [*judge_alerts(self.alerts, self._result.settings), *self._result.findings]
+        result = replace(self._result, findings=sorted(found, key=lambda one: -one.severity))
+        history = charts(self.readings, self.alerts)
+        return Report(self.audit.outcome._replace(result=result, history=history))

@@ -15,8 +15,6 @@ from initaudit.probe.measuring import RANK_ROWS, Meter, thinning
 from initaudit.probe.tensors import is_sharded, to_numpy
 from initaudit.probe.tracer import is_dense
 
-#: A unit is dead if its range over the batch is at most this share of the mean range.
-DEAD_RANGE = 1e-3
 #: With fewer rows, a sound unit is too often flat by chance.
 FEWEST_ROWS = 8
 
@@ -55,7 +53,7 @@ class Watch:
     def __init__(self, model: nn.Module, layers: Mapping[str, Any]) -> None:
         unhooked = {first_layer(model), *_compiled(model)}  # the first reads the data itself
         self._names = list(layers)
-        self._inputs: dict[str, tuple[Meter, torch.Tensor]] = {}
+        self._inputs: dict[str, Meter] = {}
         self._gradients: dict[str, Meter] = {}
         self._handles = [
             layer.register_forward_pre_hook(_InputHook(self, name))
@@ -79,13 +77,13 @@ class Watch:
         if len(rows) < FEWEST_ROWS:
             return
         with torch._C._DisableAutocast():
-            ranges = rows.amax(0).float() - rows.amin(0).float()
             sample = rows[thinning(len(rows), RANK_ROWS)].clone()
             meter = Meter(torch, on_device=not x.is_cpu)
             meter.values(0, sample)
             meter.signal(0, sample, len(sample))
             meter.representation(0, sample, channels_first=False)
-            self._inputs[name] = meter, (ranges <= DEAD_RANGE * ranges.mean()).float().mean()
+            meter.dead(0, rows)
+            self._inputs[name] = meter
 
     def _see_gradient(self, name: str, weight: torch.Tensor) -> None:
         if weight.grad is not None and is_dense(gradient := _local(weight.grad)):
@@ -109,8 +107,8 @@ class Watch:
                 gradient[name] = self._gradients[name].finish(to_numpy)[0].rms
             if name not in self._inputs:
                 continue
-            meter, dead_share = self._inputs[name]
-            found, dead[name] = meter.finish(to_numpy)[0], dead_share.item()
+            found = self._inputs[name].finish(to_numpy)[0]
+            dead[name] = found.dead or 0.0
             finite = math.isfinite(found.rms)
             signal[name] = (found.signal or 0.0) / (found.rms or 1.0) if finite else math.nan
             if found.rank is not None and found.rank_limit:

@@ -7,7 +7,7 @@ from collections.abc import Container, Mapping
 
 import numpy as np
 
-from initaudit.analysis.ranks import BOUND_MARGIN
+from initaudit.analysis.ranks import rank_at_least
 from initaudit.model.tensor import Tensor
 from initaudit.statistics.scan import Request, Scanner
 from initaudit.statistics.spectrum import spectrum
@@ -36,11 +36,11 @@ def weight_ranks(
     scanned = dict(zip(requests, scanner(list(requests.values()), None), strict=True))
     exact, bounds, sides = {}, {}, {}
     for name, (stats,) in scanned.items():
-        if stats.nans or stats.infinities:
+        if not stats.finite:
             exact[name] = math.nan
         elif stats.matrix and not stats.zero:
             sides[name] = stats.matrix.side
-            bounds[name] = BOUND_MARGIN * stats.matrix.rank_bound / sides[name]
+            bounds[name] = rank_at_least(stats.matrix) / sides[name]
     for name in sorted(bounds, key=lambda n: (n not in suspects, bounds[n]))[:EXACT_MATRICES]:
         tensor, (part,) = requests[name]
         exact[name] = spectrum(tensor, part, scanned[name][0].peak).effective_rank / sides[name]

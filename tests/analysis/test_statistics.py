@@ -5,7 +5,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from initaudit.lint import engine
 from initaudit.model.dtypes import DTYPES, FLOAT32, FLOAT64, decode, encode
 from initaudit.model.network import Model
 from initaudit.model.tensor import ArrayTensor
@@ -13,6 +12,7 @@ from initaudit.statistics.scan import Request, scan
 from initaudit.statistics.spectrum import spectrum
 from initaudit.statistics.summary import condense
 from initaudit.statistics.sums import Part, merge, take, whole
+from tests.helpers import check
 
 quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
 
@@ -64,7 +64,7 @@ def test_values_at_the_ends_of_each_type(dtype, edge, shape):
         "a.weight": ArrayTensor(values, dtype),
         "b.weight": ArrayTensor(values.T.copy(), dtype),
     }
-    assert "non-finite" not in {f.rule for f in engine.check(Model("m", "torch", tensors)).findings}
+    assert "non-finite" not in {f.rule for f in check(Model("m", "torch", tensors)).findings}
 
 
 def test_a_large_mean_leaves_a_small_spread_intact():
@@ -87,12 +87,12 @@ def test_empty_tensors_are_harmless():
         f"t{i}.weight": ArrayTensor(np.zeros(shape))
         for i, shape in enumerate([(0,), (0, 4), (4, 0), ()])
     }
-    assert engine.check(Model("m", "torch", tensors)).ok
+    assert check(Model("m", "torch", tensors)).ok
 
 
 def test_an_expanded_tensor_is_not_expanded():
     huge = np.broadcast_to(np.float32(0.5), (1 << 20, 1 << 20))
-    result = engine.check(Model("m", "torch", {"fc.weight": ArrayTensor(huge)}))
+    result = check(Model("m", "torch", {"fc.weight": ArrayTensor(huge)}))
     assert [finding.rule for finding in result.findings] == ["constant-weights"]
 
 

@@ -11,12 +11,11 @@ from torch import nn
 
 import initaudit
 from initaudit.errors import UsageError
-from initaudit.fix.draws import Stream
 from initaudit.fix.plan import make_plan
-from initaudit.fix.repaired import Repaired
-from initaudit.lint.repairs import Region, Repair
 from initaudit.model.tensor import ArrayTensor
 from initaudit.probe.live import read_state_dict
+from initaudit.repair.actions import Fill, Normal, Orthogonal, Region, Repair, Rescale
+from initaudit.repair.tensor import Repaired, Seed
 from tests.corpus import faults, networks, train
 from tests.corpus.scoring import labels
 
@@ -109,16 +108,14 @@ def test_weight_norm_is_redrawn_through_its_parts():
 
 @settings(max_examples=40, deadline=None, derandomize=True, database=None)
 @given(
-    st.sampled_from(["normal", "fill", "rescale", "orthogonal"]),
+    st.sampled_from([Normal(0.5), Fill(0.5), Rescale(3.0), Orthogonal(0.5)]),
     st.integers(0, 1),
     st.integers(0, 119),
     st.integers(1, 50),
 )
 def test_a_repair_reads_the_same_from_any_offset_and_stays_in_its_region(action, axis, start, size):
     old = np.arange(1, 121, dtype=np.float32).reshape(10, 12)
-    tensor = Repaired(
-        ArrayTensor(old), Repair("w", action, 0.5, 3.0, Region(axis, 2, 6)), Stream(0, "w", 0)
-    )
+    tensor = Repaired(ArrayTensor(old), Repair("w", action, Region(axis, 2, 6)), Seed(0, "w", 0))
     new = tensor.read()
     assert np.array_equal(
         np.concatenate(list(tensor.chunks(start, 120, size))), new.reshape(-1)[start:]

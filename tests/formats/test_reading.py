@@ -41,7 +41,6 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::torch.ji
 def test_each_form_reads_as_its_library_loads_it(saved_form, form):
     model, state = formats.read(saved_form(form)), load_state(saved_form(form))
     assert_holds(model, state)
-    assert not model.ordered or list(model.tensors) == list(state)
     assert not model.unread
 
 

@@ -9,7 +9,8 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from initaudit.lint.findings import Finding, Severity, Skipped
-from initaudit.lint.result import Detail, LayerSummary, Result
+from initaudit.lint.result import Detail, GuessSummary, LayerSummary, Result
+from initaudit.lint.settings import Settings
 from initaudit.report.outcome import Outcome
 
 ROOT = Path(__file__).parents[2]
@@ -74,10 +75,10 @@ def outcome(layers, blamed=(), path="model.pt", severity=Severity.WARNING):
         f"for name in {list(blamed)!r}:\n    seen.append(name)",
     )
     skipped = [Skipped("low-rank", f"{path} is too large")]
-    result = Result(
-        path, "torch", "fresh", "graph", layers, [finding] * bool(blamed), skipped, [path]
-    )
-    result.details = dict.fromkeys(blamed, Detail((1, 5, 9, 4, 1), -0.4, 0.4, (2.0, 1.2, 0.1)))
+    details = dict.fromkeys(blamed, Detail((1, 5, 9, 4, 1), -0.4, 0.4, (2.0, 1.2, 0.1)))
+    guesses = [GuessSummary("layers feed ReLU", "--activation", list(blamed))]
+    found = ([finding] * bool(blamed), skipped, [path], Settings(), guesses)
+    result = Result(path, "torch", "fresh", "graph", layers, *found, details=details)
     return Outcome(result, path)
 
 

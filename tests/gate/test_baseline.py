@@ -34,12 +34,40 @@ def test_a_linked_folder_keeps_its_name_in_the_project(cli, folder, tmp_path_fac
     assert cli(disk / "project/nan.safetensors", "--baseline", "known.json").status == 0
 
 
-def test_a_version_1_file_is_read_and_written_alike(cli):
+def test_a_version_1_file_accepts_what_it_did_and_survives_a_rewrite(cli):
     shutil.copy(VERSION_1, "known.json")
     Path("initaudit.toml").write_text('baseline = "known.json"')
     assert initaudit.audit("nan.safetensors").ok
-    assert cli("nan.safetensors", "--write-baseline", "new.json").status == 0
-    assert Path("new.json").read_text() == VERSION_1.read_text()
+    assert cli("xavier.safetensors", "--write-baseline", "known.json").status == 0
+    written = json.loads(Path("known.json").read_text())
+    assert written["version"] == 2
+    assert written["accepted"].items() > json.loads(VERSION_1.read_text())["accepted"].items()
+    assert cli("nan.safetensors", "xavier.safetensors").status == 0
+
+
+def test_version_1_accepts_what_follows_from_a_finding(cli):
+    weights = mlp(variance=1e-3)
+    save("m.safetensors", weights)
+    accepted = {"m.safetensors": {"scheme-mismatch": list(weights)}}
+    Path("known.json").write_text(json.dumps({"version": 1, "accepted": accepted}))
+    assert cli("m.safetensors", "--ignore", "scheme-mismatch").status == 1
+    assert cli("m.safetensors", "--baseline", "known.json").status == 0
+
+
+def test_a_finding_that_became_more_severe_is_new(cli):
+    save("m.safetensors", mlp(variance=1))
+    cli("m.safetensors", "--write-baseline", "known.json")
+    assert cli("m.safetensors", "--baseline", "known.json").status == 0
+    save("m.safetensors", mlp(variance=1e4))
+    assert cli("m.safetensors", "--baseline", "known.json").status == 1
+
+
+def test_one_baseline_serves_the_command_and_a_live_module(cli):
+    from examples.mlp import xavier
+
+    assert cli("--model", "examples.mlp:xavier", "--write-baseline", "known.json").status == 0
+    assert initaudit.audit(xavier(), baseline="known.json").ok
+    assert not initaudit.audit(xavier()).ok
 
 
 def test_only_what_was_accepted_is_hidden(cli):
@@ -60,7 +88,7 @@ def test_writing_again_replaces_this_runs_models_and_keeps_the_others(cli):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ('{"version": 2, "other": 1}', "format version 2"),
+        ('{"version": 3, "other": 1}', "format version 3"),
         ('{"version": 1, "models": []}', "not a baseline"),
         ("[]", "not a baseline"),
         ("<<<<<<< HEAD", "not valid JSON"),

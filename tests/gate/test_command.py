@@ -8,7 +8,7 @@ import pytest
 
 from initaudit.cli import terminal
 from initaudit.lint import engine
-from initaudit.lint.registry import documented_rules
+from initaudit.lint.registry import all_rules
 from initaudit.report import MODULES
 from tests.gate.support import HOSTILE, ROOT, mlp, save, with_nan
 from tests.gate.test_reports import SCHEMA
@@ -66,10 +66,8 @@ def test_an_unset_variable_is_not_the_working_folder(cli):
 
 
 def test_every_rule_is_listed_and_explained(cli):
-    assert [line.split()[0] for line in cli("--list-rules").out.splitlines()] == [
-        *documented_rules()
-    ]
-    assert documented_rules()["low-rank"].page in cli("--explain", "low_rank").out
+    assert [line.split()[0] for line in cli("--list-rules").out.splitlines()] == [*all_rules()]
+    assert all_rules()["low-rank"].page in cli("--explain", "low_rank").out
 
 
 def test_bad_input_does_not_stop_the_others(cli):
@@ -83,7 +81,7 @@ def test_bad_input_does_not_stop_the_others(cli):
 
 
 def test_a_bug_is_a_sentence_and_status_2(cli, monkeypatch):
-    monkeypatch.setattr(engine, "check", lambda *arguments: 1 / 0)
+    monkeypatch.setattr(engine, "judge", lambda *arguments: 1 / 0)
     ran = cli("he.safetensors")
     assert (ran.status, ran.err.count("\n")) == (2, 1)
     assert "he.safetensors: internal error, ZeroDivisionError" in ran.err

@@ -1,14 +1,21 @@
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 import pytest
 
 import initaudit
-from initaudit.lint.compare import compare
+from initaudit.analysis.pipeline import analyse
+from initaudit.diagnosis.changes import compare
+from initaudit.lint.engine import judge
 from initaudit.lint.findings import Severity
+from initaudit.lint.rule import History
+from initaudit.lint.settings import Settings
 from initaudit.model.dtypes import BFLOAT16, FLOAT32
+from initaudit.model.hints import Hints
 from initaudit.model.network import Model
 from initaudit.model.tensor import ArrayTensor
-from tests.gate.support import layer, mlp, outcome, save
+from tests.gate.support import mlp, save
 
 
 def draw(seed, shape=(300, 700)):
@@ -19,16 +26,19 @@ def rounded(values):
     return ArrayTensor(values.astype(ml_dtypes.bfloat16).astype("f"), BFLOAT16)
 
 
-def audited(weights, state):
+def audited(weights, state, **about):
     tensors = {
         k: ArrayTensor(v, FLOAT32) if isinstance(v, np.ndarray) else v for k, v in weights.items()
     }
-    result = outcome([layer(name, state=state, role=name) for name in weights]).result
-    return Model("model.pt", "torch", tensors), result
+    hints = Hints(**{"fresh" if state == "fresh" else "pretrained": ("*",)})
+    return analyse(replace(Model("model.pt", "torch", tensors), **about), hints)
 
 
 def compared(old, new, was="fresh", now="fresh"):
-    return compare(*audited(old, was), *audited(new, now), lambda done, total: None)
+    facts = audited(new, now)
+    changes = compare(audited(old, was), facts, lambda done, total: None)
+    rules = Settings(select=frozenset({"overwritten-weights", "unchanged-layer"}))
+    return changes, judge(facts, rules, History(changes)).findings
 
 
 def last_value_set(values, to):
@@ -61,30 +71,32 @@ CASES = {
 def test_each_kind_of_change(case):
     old, new, kind = CASES[case]
     (change,) = compared({"w": old}, {"w": new})[0].tensors
-    assert change.kind == kind
+    assert change.fate == kind
     if case.startswith("scaled"):
         assert change.factor == pytest.approx(1.414, rel=1e-3)
 
 
 def test_long_training_is_no_redraw():
-    assert compared({"w": OLD}, {"w": draw(1)}, now="trained")[0].tensors[0].kind == "updated"
+    assert compared({"w": OLD}, {"w": draw(1)}, now="trained")[0].tensors[0].fate == "updated"
 
 
 def test_weights_that_were_overwritten_and_then_trained_are_found():
-    old, tuned = {"a": OLD, "b": draw(2)}, {"a": OLD + draw(1) / 9, "b": draw(3)}
+    old = {"a.weight": OLD, "b.weight": draw(2).T, "head.weight": OLD}
+    tuned = {key: value + draw(1, value.shape) / 9 for key, value in old.items()}
+    tuned["b.weight"] = draw(3).T
     _, findings = compared(old, tuned, "trained", "trained")
     assert [finding[:3] for finding in findings] == [
-        ("overwritten-weights", Severity.WARNING, ("b",))
+        ("overwritten-weights", Severity.WARNING, ("b.weight",))
     ]
 
 
 @pytest.mark.parametrize("values", [OLD, OLD[:, :300]], ids=["wide", "square"])
 def test_an_export_that_renames_and_transposes_changes_nothing(values):
-    exported, result = audited({"onnx::MatMul_7": values.T}, "trained")
-    exported.format, exported.source_names = "onnx", {"onnx::MatMul_7": "fc.weight"}
+    about = {"format": "onnx", "source_names": {"onnx::MatMul_7": "fc.weight"}}
+    exported = audited({"onnx::MatMul_7": values.T}, "trained", **about)
     earlier = audited({"model.fc.weight": values}, "trained")
-    comparison, _ = compare(*earlier, exported, result, lambda done, total: None)
-    assert comparison.tensors == [("onnx::MatMul_7", "unchanged", None)]
+    comparison = compare(earlier, exported, lambda done, total: None)
+    assert [change[:3] for change in comparison.tensors] == [("onnx::MatMul_7", "unchanged", None)]
 
 
 def test_keys_are_matched_through_wrappers():
@@ -102,18 +114,22 @@ def test_keys_are_matched_through_wrappers():
         (
             "fresh",
             [OLD + draw(1) / 9, OLD * 0.99],
-            [("unchanged-layer", Severity.WARNING, ("head",))],
+            [("unchanged-layer", Severity.WARNING, ("head.weight",))],
         ),
-        ("trained", [OLD, OLD + draw(1) / 9], [("unchanged-layer", Severity.NOTE, ("body",))]),
-        ("trained", [draw(1), OLD], [("overwritten-weights", Severity.WARNING, ("body",))]),
-        ("trained", [OLD, draw(1)], [("overwritten-weights", Severity.NOTE, ("head",))]),
+        (
+            "trained",
+            [OLD, OLD + draw(1) / 9],
+            [("unchanged-layer", Severity.NOTE, ("body.weight",))],
+        ),
+        ("trained", [draw(1), OLD], [("overwritten-weights", Severity.WARNING, ("body.weight",))]),
+        ("trained", [OLD, draw(1)], [("overwritten-weights", Severity.NOTE, ("head.weight",))]),
         ("fresh", [draw(1), OLD], []),
         ("trained", [OLD, OLD], []),
     ],
 )
 def test_what_only_a_comparison_shows(was, new, expected):
-    old = {"body": OLD, "head": OLD}
-    _, findings = compared(old, dict(zip(old, new, strict=True)), was)
+    old = {"body.weight": OLD, "head.weight": OLD.T}
+    _, findings = compared(old, dict(zip(old, (new[0], new[1].T), strict=True)), was)
     assert [finding[:3] for finding in findings] == expected
 
 

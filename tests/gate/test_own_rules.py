@@ -14,7 +14,6 @@ EXAMPLE = re.search(r"(?s)```python\n(.*?)```", (ROOT / "docs/custom-rules.md").
 
 def forget_rules():
     registry.all_rules.cache_clear()
-    registry.documented_rules.cache_clear()
     sys.modules.pop("loud_head", None)
 
 

@@ -15,10 +15,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from initaudit.lint.compare import Comparison, TensorChange
+from initaudit.diagnosis.changes import TensorChange
 from initaudit.lint.findings import Severity
+from initaudit.repair.actions import Change
 from initaudit.report import MODULES, depth_plot, layer_table, text
-from initaudit.report.outcome import Change, Curves, Failure, Fix, Run
+from initaudit.report.outcome import Comparison, Curves, Failure, Fix, Run
 from tests.gate.support import HOSTILE, deep_outcome, layer, outcome
 
 SCHEMA = json.loads(resources.files("initaudit.report").joinpath("report.schema.json").read_text())

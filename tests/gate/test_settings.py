@@ -6,6 +6,7 @@ import pytest
 from initaudit.errors import UsageError
 from initaudit.lint.findings import Severity
 from initaudit.lint.settings import Recipe
+from initaudit.model.hints import Hints
 from initaudit.settings.files import Projects
 from initaudit.settings.tables import parse_arguments
 
@@ -52,7 +53,7 @@ def test_a_clean_file():
     settings = read(CLEAN)
     assert settings.ignore == {"low-rank", "nonzero-bias"}
     assert settings.fail_on == Severity.ERROR
-    assert settings.hints == ("leaky_relu", (), (), "bfloat16", True)
+    assert settings.hints == Hints("leaky_relu", precision="bfloat16", exact_rank=True)
     assert settings.layer_ignores == (("fc1.weight", {"scheme-mismatch"}),)
     assert settings.recipe == (Recipe("blocks.0.weight", std=0.02, zero_rows=(0,)),)
 

@@ -61,4 +61,4 @@ def run(path, **feed):
 
 
 def nodes_of(model, op):
-    return [node for node in model.graph.nodes if node.op is op]
+    return [node for node in model.graph.nodes if type(node.op) is op]

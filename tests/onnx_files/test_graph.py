@@ -14,8 +14,8 @@ from torch.nn.utils import parametrizations
 
 from initaudit import formats
 from initaudit.formats.onnx.reader import parse
-from initaudit.lint.engine import check
-from initaudit.model.graph import Op
+from initaudit.model import ops
+from tests.helpers import check
 from tests.onnx_files import agreement
 from tests.onnx_files.graphs import layers, make, node, nodes_of, normal, run, save, tensors, value
 
@@ -46,9 +46,9 @@ def test_only_a_batch_norm_counts_as_folded(tmp_path, dynamo):
         nn.Conv2d(8, 8, 1),
     )
     path = agreement.export(model.eval(), agreement.images(), tmp_path / "m.onnx", dynamo=dynamo)
-    convs = nodes_of(formats.read(path), Op.CONV)
+    convs = nodes_of(formats.read(path), ops.Conv)
     assert [conv.module for conv in convs] == ["0", "3", "6", "8", "10"]
-    assert ["folded_norm" in conv.attrs for conv in convs] == [True, True, False, False, False]
+    assert [conv.op.folded_norm for conv in convs] == [True, True, False, False, False]
 
 
 def test_weights_get_their_source_names_back(tmp_path):
@@ -89,7 +89,7 @@ def test_masks_and_scalars_are_no_parameters(tmp_path, masked):
     model = make(nodes, {"w": normal(4, 4), "half": np.float32(0.5), "mask": mask}, (4, 4))
     read = formats.read(save(tmp_path / "m.onnx", model))
     assert list(read.tensors) == ["w"] and not read.extras
-    assert nodes_of(read, Op.CONSTANT)[0].attrs == {"value": 0.5}
+    assert nodes_of(read, ops.Constant)[0].op == ops.Constant(0.5, 0.0)
 
 
 def test_a_nan_is_found_in_an_initializer_that_nothing_uses(tmp_path):
@@ -135,7 +135,7 @@ def test_weights_in_constants_branches_loops_and_functions(tmp_path):
         "own": (5, "none"),
         "looped": (6, "tanh"),
     }
-    assert nodes_of(formats.read(path), Op.FUNCTION)[0].attrs["params"] == (0.25,)
+    assert next(x.activation(np.array(-1.0)) for x in layers(path).values()) == -0.25
 
 
 def test_weights_in_the_graph_of_an_unknown_op(tmp_path):
@@ -229,7 +229,7 @@ def test_fused_attention_is_predicted_as_onnxruntime_runs_it(tmp_path):
     weights = {"qkv": normal(64, 192) / 8, "bias": np.zeros(192, "f"), "out": normal(64, 64) / 8}
     weights |= {"gain": np.full(64, 3, "f"), "shift": np.zeros(64, "f")}
     path = save(tmp_path / "m.onnx", make(nodes, weights, (8, 16, 64), output=None))
-    assert nodes_of(formats.read(path), Op.ATTENTION)[0].attrs == {"head_size": 16, "tokens": 16}
+    assert nodes_of(formats.read(path), ops.Attention)[0].op == ops.Attention(16, None, 16)
     assert (layers(path)["qkv"].role, layers(path)["qkv"].fan_out) == ("qkv", 64)
     rms = np.sqrt(np.square(run(path, x=normal(8, 16, 64, seed=1))).mean())
     assert check(formats.read(path)).layers[-1].predicted_rms == pytest.approx(rms, rel=0.1)
@@ -252,8 +252,8 @@ def test_the_head_size_is_found_although_batch_and_length_are_not(tmp_path):
         Heads(), torch.randn(2, 5, 24), tmp_path / "m.onnx", dynamo=False, **free
     )
     read = formats.read(path)
-    assert [product.attrs.get("inner") for product in nodes_of(read, Op.MATMUL)] == [24, 6, None]
-    scales = [constant.attrs["value"] for constant in nodes_of(read, Op.CONSTANT)]
+    assert [product.op.inner for product in nodes_of(read, ops.MatMul)] == [24, 6, None]
+    scales = [constant.op.mean for constant in nodes_of(read, ops.Constant)]
     assert np.prod(scales) == pytest.approx(6**-0.5)
 
 

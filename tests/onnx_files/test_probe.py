@@ -10,10 +10,10 @@ from torch import nn
 
 from initaudit import formats
 from initaudit.errors import ReadError, UsageError
-from initaudit.lint.engine import check
 from initaudit.model.tensor import ArrayTensor
 from initaudit.probe.inputs import parse_inputs
 from initaudit.probe.onnx_run import probe_onnx
+from tests.helpers import check
 from tests.onnx_files import agreement
 from tests.onnx_files.graphs import make, node, normal, save
 

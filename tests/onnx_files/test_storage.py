@@ -15,7 +15,7 @@ from initaudit.errors import NotAModelError, ReadError
 from initaudit.formats import limits
 from initaudit.formats.onnx import schema, wire
 from initaudit.formats.onnx.splice import integer, sized
-from initaudit.lint.engine import check
+from tests.helpers import check
 from tests.onnx_files.graphs import linear, make, node, normal, save, value
 
 

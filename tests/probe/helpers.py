@@ -18,7 +18,7 @@ class Lambda(nn.Module):
 
 
 def of_kind(graph, op):
-    return [node for node in graph.nodes if node.op is op]
+    return [node for node in graph.nodes if type(node.op) is op]
 
 
 def ancestors(graph):

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from initaudit.errors import UsageError
-from initaudit.model.graph import Op
+from initaudit.model import ops
 from initaudit.probe import passes
 from initaudit.probe.live import read_module
 from initaudit.probe.measuring import Meter
@@ -27,7 +27,9 @@ def probe(module, *inputs):
 
 def measured_of(model, op):
     nodes = model.measurements.nodes
-    return [nodes[i] for i, node in enumerate(model.graph.nodes) if node.op is op and i in nodes]
+    return [
+        nodes[i] for i, node in enumerate(model.graph.nodes) if type(node.op) is op and i in nodes
+    ]
 
 
 def hooked(module, *args, **kwargs):
@@ -80,7 +82,7 @@ def test_every_layer_of_a_recurrent_stack_is_measured():
     torch.manual_seed(0)
     stack, first, x = nn.LSTM(8, 16, 2), nn.LSTM(8, 16), torch.randn(6, 4, 8)
     first.load_state_dict(stack.state_dict(), strict=False)
-    layers = measured_of(probe(stack, x), Op.RECURRENT)
+    layers = measured_of(probe(stack, x), ops.Recurrent)
     assert [layer.rms for layer in layers] == pytest.approx([rms(first(x)[0]), rms(stack(x)[0])])
     assert all(layer.gradient > 0 for layer in layers)
 
@@ -169,7 +171,7 @@ def test_attention_logits_leave_the_mask_out(fill):
             return F.scaled_dot_product_attention(q, k, k, is_causal=True)
         return (q @ k.mT / 4).masked_fill(~allowed, fill).softmax(-1) @ k
 
-    (found,) = measured_of(probe(Lambda(forward), q, k), Op.SOFTMAX if fill else Op.ATTENTION)
+    (found,) = measured_of(probe(Lambda(forward), q, k), ops.Softmax if fill else ops.Attention)
     logits = q @ k.mT / 4
     entropy = torch.special.entr(logits.masked_fill(~allowed, -math.inf).softmax(-1)).sum(-1).mean()
     assert found.logit_std == pytest.approx(logits[..., allowed].std(correction=0).item(), rel=1e-4)

@@ -14,7 +14,7 @@ from torch.jit._trace import trace
 
 from initaudit import formats
 from initaudit.errors import ReadError, UsageError
-from initaudit.model.graph import Op
+from initaudit.model import ops
 from initaudit.probe.files import probe_file
 from initaudit.probe.inputs import parse_inputs
 from initaudit.probe.live import read_module
@@ -63,8 +63,16 @@ def rewritten(path, target, change):
 
 def outline(graph):
     nodes = (graph.nodes[node] for node in sorted(ancestors(graph)))
-    telling = (Op.LINEAR, Op.CONV, Op.EMBEDDING, Op.NORM, Op.FUNCTION, Op.ATTENTION, Op.DROPOUT)
-    return [(n.op, n.module, n.attrs, n.shape) for n in nodes if n.op in telling]
+    telling = (
+        ops.Linear,
+        ops.Conv,
+        ops.Embedding,
+        ops.Norm,
+        ops.Function,
+        ops.Attention,
+        ops.Dropout,
+    )
+    return [(n.op, n.module, n.shape) for n in nodes if isinstance(n.op, telling)]
 
 
 def test_an_export_in_eval_mode_reads_as_the_live_model_trains(exported):
@@ -108,8 +116,8 @@ def test_a_decomposed_export_with_a_branch(tmp_path):
     program = torch.export.export(Choosing().eval(), (torch.randn(8, 4, 6),))
     torch.export.save(program.run_decompositions(), tmp_path / "core.pt2")
     model = formats.read(tmp_path / "core.pt2")
-    assert not of_kind(model.graph, Op.OPAQUE)
-    assert [node.attrs["name"] for node in of_kind(model.graph, Op.FUNCTION)] == ["relu", "tanh"]
+    assert not of_kind(model.graph, ops.Opaque)
+    assert [node.op.name for node in of_kind(model.graph, ops.Function)] == ["relu", "tanh"]
     assert by_module(probe_file(model))["norm"].rms == pytest.approx(1, abs=1e-3)
 
 
@@ -181,7 +189,7 @@ def test_torchscript_is_probed_in_training_mode(tmp_path, traced):
     live = read_module(module, (x,), probe=True, device="cpu")
     assert found.measurements.first_loss == pytest.approx(live.measurements.first_loss)
     for model in (found, live):
-        conv = model.graph.nodes.index(of_kind(model.graph, Op.CONV)[0])
+        conv = model.graph.nodes.index(of_kind(model.graph, ops.Conv)[0])
         assert model.measurements.nodes[conv + 2][:4] == pytest.approx(
             by_module(live)["0"][:4], rel=1e-4
         )

@@ -38,9 +38,7 @@ def test_every_form_agrees_with_the_trace(name):
     traced = read_module(module, example if isinstance(example, dict) else (example,))
     whole = replace(traced, graph=None)
     state_dict = replace(whole, modules=read_state_dict(module.state_dict()).modules, config={})
-    unordered = replace(
-        whole, tensors=dict(sorted(whole.tensors.items())), ordered=False, modules={}
-    )
+    unordered = replace(whole, tensors=dict(sorted(whole.tensors.items())), modules={})
     assert places(whole, exact=True) == places(traced, exact=True)
     assert places(state_dict, exact=False) == places(traced, exact=False)
     assert places(unordered, exact=False) == places(traced, exact=False)

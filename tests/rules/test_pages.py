@@ -2,17 +2,19 @@
 
 import re
 import tomllib
+import warnings
 
 import pytest
 import torch
 from torch import nn
 
-from initaudit.lint import engine
+import initaudit
 from initaudit.lint.findings import Severity
 from initaudit.lint.registry import built_in_rules
 from initaudit.lint.settings import Recipe, Settings
 from initaudit.model.network import Shard
 from initaudit.probe.live import read_module
+from tests.helpers import check
 
 RULES = built_in_rules()
 SECTIONS = ["What it finds", "Why it matters", "Faulty", "Healthy", "Source"]
@@ -29,9 +31,24 @@ def build(page):
     return names
 
 
+def monitored(module, optimizer):
+    monitor = initaudit.Monitor(module, every=2, fail_on="error")
+    with warnings.catch_warnings(action="ignore"):
+        for _ in range(10):
+            optimizer.zero_grad()
+            nn.functional.mse_loss(module(torch.randn(32, 64)), torch.randn(32, 10)).backward()
+            optimizer.step()
+            monitor.step()
+    return monitor.report()
+
+
 def findings(rule, names):
-    """Audit the example's ``model``, spread over its ``ranks`` or beside its ``replica``."""
+    """Audit the example's ``model``, with whatever else the example defines around it."""
     module, example = names["model"], names.get("example")
+    if "earlier" in names:
+        return initaudit.audit(module, compare=names["earlier"]).outcome.result.findings
+    if "optimizer" in names:
+        return monitored(module, names["optimizer"]).outcome.result.findings
     model = read_module(module, None if example is None else (example,))
     for key, tensor in model.tensors.items():
         rows, *rest = tensor.shape or (1,)
@@ -46,7 +63,7 @@ def findings(rule, names):
         tomllib.loads(text)["tool"]["initaudit"]["recipe"] for text in fences(rule.page, "toml")
     ]
     recipe = tuple(Recipe(glob, **entry) for table in tables for glob, entry in table.items())
-    return engine.check(model, Settings(recipe=recipe)).findings
+    return check(model, Settings(recipe=recipe)).findings
 
 
 @pytest.mark.parametrize("name", RULES)

@@ -9,10 +9,10 @@ from torch import nn
 import initaudit
 from initaudit import formats
 from initaudit.fix.plan import make_plan
-from initaudit.lint import engine
 from initaudit.lint.settings import Recipe, Settings
 from initaudit.probe.live import read_module
 from tests.corpus import networks
+from tests.helpers import check
 
 
 def mlp(depth=3, init=nn.init.kaiming_normal_, activation=nn.ReLU):
@@ -91,7 +91,7 @@ def test_selecting_a_rule_does_not_change_what_it_finds():
 
 def test_a_recipe_that_matches_nothing_is_reported():
     settings = Settings(recipe=(Recipe("typo.*", std=1.0),))
-    skipped = engine.check(read_module(mlp()), settings).skipped
+    skipped = check(read_module(mlp()), settings).skipped
     assert any("typo.*" in skip.reason for skip in skipped)
 
 
@@ -148,5 +148,5 @@ def test_a_vast_repeated_tensor_is_neither_folded_nor_drawn(tmp_path):
     vast = torch.full((1, 1), 0.02).expand(1 << 20, 1 << 20)
     torch.save({"a.weight": vast, "b.weight_v": vast, "b.weight_g": torch.ones(1)}, tmp_path / "m")
     plan = make_plan(formats.read(tmp_path / "m"))
-    assert not plan.steps
+    assert not plan.changes
     assert "repeats a few stored values" in plan.left[0].unfixable

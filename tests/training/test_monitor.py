@@ -11,7 +11,7 @@ from torch import nn
 
 from initaudit import Monitor
 from initaudit.errors import UsageError
-from initaudit.lint.registry import documented_rules
+from initaudit.lint.registry import all_rules
 from initaudit.report import MODULES
 from initaudit.training.monitor import TrainingStoppedError, TrainingWarning
 from tests.training.runs import CLASSES, WIDTH, classifier, data, train
@@ -85,7 +85,7 @@ def test_it_catches_a_collapse_that_dropout_hides():
     with pytest.warns(TrainingWarning, match="the gradient has fallen"):
         losses = train(model, torch.optim.AdamW(model.parameters(), 0.1), 125, monitor)
     assert sum(losses[-20:]) / 20 > 0.95 * math.log(CLASSES)
-    assert monitor.report().findings[0].rule in documented_rules()
+    assert monitor.report().findings[0].rule in all_rules()
 
 
 def test_it_stops_the_run_if_asked():

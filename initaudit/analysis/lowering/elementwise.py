@@ -10,22 +10,31 @@ from typing import NamedTuple
 
 import numpy as np
 
-from initaudit.analysis.activations import POINTS, Activation, Function, named, recognize
+from initaudit.analysis.activations import (
+    POINTS,
+    Activation,
+    Elementwise,
+    Function,
+    named,
+    recognize,
+)
+from initaudit.model import ops
 from initaudit.model.dtypes import Array
 from initaudit.model.functions import ACTIVATIONS
-from initaudit.model.graph import Node, Op
+from initaudit.model.graph import Node, Shape
+from initaudit.model.ops import Source
 
 #: No activation takes more ops than this; a longer chain is cut into several functions.
 LONGEST_CHAIN = 24
 
-BINARY: dict[Op, Callable[[Array, Array], Array]] = {
-    Op.ADD: np.add,
-    Op.SUBTRACT: np.subtract,
-    Op.MULTIPLY: np.multiply,
-    Op.DIVIDE: np.divide,
-    Op.POWER: np.power,
-    Op.MAXIMUM: np.maximum,
-    Op.MINIMUM: np.minimum,
+BINARY: dict[type[ops.Op], Callable[[Array, Array], Array]] = {
+    ops.Add: np.add,
+    ops.Subtract: np.subtract,
+    ops.Multiply: np.multiply,
+    ops.Divide: np.divide,
+    ops.Power: np.power,
+    ops.Maximum: np.maximum,
+    ops.Minimum: np.minimum,
 }
 
 
@@ -39,7 +48,7 @@ class _Chain(NamedTuple):
     length: int = 0
     #: The first activation in it, which names the chain if nothing known matches.
     name: str = ""
-    source: str = ""
+    source: Source | None = None
 
 
 def _itself(x: Array) -> Array:
@@ -56,16 +65,16 @@ class Fuser:
 
     def _operand(self, index: int, cut: bool) -> _Chain:
         node = self._nodes[index]
-        if node.op is Op.CONSTANT and "value" in node.attrs:
-            value = np.array(float(node.attrs["value"]))
+        if isinstance(node.op, ops.Constant) and not node.op.std:
+            value = np.array(node.op.mean)
             return _Chain(None, lambda _: value, float(value))
-        fused = node.op is Op.FUNCTION and not cut
+        fused = isinstance(node.op, Elementwise) and not cut
         return self._chains[index] if fused else _Chain(index, _itself, "x")
 
-    def _chain(self, node: Node, cut: bool) -> _Chain | None:
+    def _chain(self, node: Node, shapes: set[Shape], cut: bool) -> _Chain | None:
         a = self._operand(node.inputs[0], cut)
-        if node.op is Op.FUNCTION:
-            name, params = node.attrs["name"], tuple(node.attrs.get("params", ()))
+        if isinstance(node.op, ops.Function):
+            name, params = node.op.name, node.op.params
             outer = named(name, params)
             return _Chain(
                 a.root,
@@ -73,49 +82,47 @@ class Fuser:
                 (name, params, a.key),
                 a.length + 1,
                 a.name or (name if name in ACTIVATIONS else ""),
-                a.source or node.attrs.get("source", ""),
+                a.source or node.op.source,
             )
-        b, combine = self._operand(node.inputs[1], cut), BINARY[node.op]
+        b, combine = self._operand(node.inputs[1], cut), BINARY[type(node.op)]
         if None not in (a.root, b.root):
-            left, right = node.attrs["shapes"]
             # x - x can only be one tensor against a rearrangement of itself.
-            if a.root != b.root or a.key == b.key != "x" or (left and right and left != right):
+            if a.root != b.root or a.key == b.key != "x" or len(shapes) > 1:
                 return None
-            if a.key == b.key and node.op is not Op.MULTIPLY:
+            if a.key == b.key and not isinstance(node.op, ops.Multiply):
                 return None
         return _Chain(
             b.root if a.root is None else a.root,
             lambda x: combine(a.function(x), b.function(x)),
-            (node.op, a.key, b.key),
+            (type(node.op), a.key, b.key),
             a.length + b.length + 1,
             a.name or b.name,
             a.source or b.source,
         )
 
     def _activation(self, chain: _Chain, node: Node) -> Activation:
-        if node.op is Op.FUNCTION and chain.length == 1 and chain.name not in ("", "hardtanh"):
-            return named(chain.name, tuple(node.attrs.get("params", ())))
+        alone = chain.length == 1 and chain.name not in ("", "hardtanh")
+        if alone and isinstance(node.op, ops.Function):
+            return named(chain.name, node.op.params)
         if chain.key not in self._known:
             with np.errstate(all="ignore"):
                 values = np.broadcast_to(chain.function(POINTS), POINTS.shape)
                 self._known[chain.key] = recognize(chain.function, values, chain.name or "other")
         return self._known[chain.key]
 
-    def fuse(self, index: int) -> None:
-        """Make the node a ``FUNCTION`` of its root, or a ``CONSTANT``, if it is one."""
+    def fuse(self, index: int, shapes: set[Shape]) -> None:
+        """Make the node a function of its root, or a constant. ``shapes`` are its operands'."""
         node = self._nodes[index]
-        if node.op is not Op.FUNCTION and node.op not in BINARY:
-            return
-        chain = self._chain(node, cut=False)
+        chain = self._chain(node, shapes, cut=False)
         if chain is not None and chain.length > LONGEST_CHAIN:
-            chain = self._chain(node, cut=True)
+            chain = self._chain(node, shapes, cut=True)
         if chain is None:
             return
         if chain.root is None:
             with np.errstate(all="ignore"):
                 value = float(chain.function(np.zeros(())))
-            self._nodes[index] = Node(Op.CONSTANT, (), {"value": value})
+            self._nodes[index] = Node(ops.Constant(value, 0.0))
             return
         self._chains[index] = chain
-        attrs = {"activation": self._activation(chain, node), "source": chain.source or "graph"}
-        self._nodes[index] = Node(Op.FUNCTION, (chain.root,), attrs, node.module, node.shape)
+        op = Elementwise(self._activation(chain, node), chain.source or Source.GRAPH)
+        self._nodes[index] = node._replace(op=op, inputs=(chain.root,))

@@ -6,37 +6,31 @@ import math
 from collections.abc import Callable, Mapping
 from functools import cached_property
 
-from initaudit.analysis.placement import SLOTS, Placement
+from initaudit.analysis.layers import ATTENTION_SLOTS, Kind
+from initaudit.analysis.placement import Placement
 from initaudit.analysis.propagation.moments import UNIT, Moments
-from initaudit.analysis.propagation.transfer import Step, transfer
-from initaudit.analysis.topology import Topology
-from initaudit.model.graph import Node, Op
+from initaudit.analysis.propagation.transfer import Operands, Prediction, transfer
+from initaudit.model import ops
 from initaudit.model.measurements import Measured
 
 #: Below this share of the RMS, a measured signal may be float32 rounding.
 ROUNDING = 1e-5
-#: Constants beyond this are masks, which take no part in the signal.
-MASK = 1e4
 
 #: A stored tensor's moments, or those of its part with a label.
 Values = Callable[[str, str], Moments]
 
 
-def _source(node: Node, values: Values) -> Moments:
-    attrs = node.attrs
-    if node.op is Op.TENSOR:
-        return values(attrs["name"], "")
-    if node.op is Op.CONSTANT:
-        mean, std = attrs.get("value", attrs.get("mean", 0.0)), attrs.get("std", 1.0)
-        std = 0.0 if "value" in attrs else std
-        return Moments(mean, std * std) if abs(mean) + std < MASK else Moments(0.0, float(std > 0))
-    if node.op is Op.INDEX:
-        return Moments(0.5, 0.0, 0.25)
-    return UNIT
+def _source(op: ops.Op, values: Values) -> Moments:
+    if isinstance(op, ops.Stored):
+        return values(op.name, "")
+    if isinstance(op, ops.Constant):
+        masks = not abs(op.mean) + op.std < -ops.MASKED
+        return Moments(0.0, float(op.std > 0)) if masks else Moments(op.mean, op.std * op.std)
+    return Moments(0.5, 0.0, 0.25) if isinstance(op, ops.Index) else UNIT
 
 
-def _observe(step: Step, seen: Measured, node: Node, operands: list[Moments]) -> Step:
-    """The step with every measured figure in the place of the predicted one."""
+def _observe(step: Prediction, seen: Measured, op: ops.Op, operands: list[Moments]) -> Prediction:
+    """The prediction with every measured figure in the place of the predicted one."""
     known = {"dead": seen.dead, "saturated": seen.saturated, "logit_std": seen.logit_std}
     step = step._replace(**{key: v for key, v in known.items() if v is not None and v == v})  # type: ignore[arg-type]
     if not math.isfinite(seen.rms + seen.mean + (seen.signal or 0)):
@@ -47,7 +41,7 @@ def _observe(step: Step, seen: Measured, node: Node, operands: list[Moments]) ->
     if seen.signal is not None:
         blurred = seen.signal < ROUNDING * seen.rms
         signal = min(signal, (ROUNDING * seen.rms) ** 2) if blurred else seen.signal * seen.signal
-    if node.op in (Op.POOL, Op.REDUCE) and operands[0].signal and signal:
+    if isinstance(op, ops.Reduce) and operands[0].signal and signal:
         moments = moments._replace(
             dilution=operands[0].dilution * min(signal / operands[0].signal, 1)
         )
@@ -59,35 +53,27 @@ class Flow:
     """One pass for inputs of unit variance. Measurements, if given, overrule the prediction."""
 
     def __init__(
-        self,
-        topology: Topology,
-        placement: Placement,
-        values: Values,
-        measured: Mapping[int, Measured] | None = None,
+        self, placement: Placement, values: Values, measured: Mapping[int, Measured]
     ) -> None:
-        self._topology = topology
-        self.steps: list[Step] = []
-        attentions = {attention.node: attention for attention in placement.attentions}
-        for index, node in enumerate(topology.nodes):
-            operands = [self.steps[i].moments for i in node.inputs]
-            if index in attentions:
-                for slot, layer in enumerate(attentions[index][1:]):
-                    if isinstance(layer, int) or layer is None or len(layer.parts) == 1:
-                        continue
-                    fused, own = values(layer.name, ""), values(layer.name, SLOTS[slot])
+        self._topology = topology = placement.topology
+        self.steps: list[Prediction] = []
+        uses, places = placement.uses, placement.places
+        for index, (op, inputs, *_) in enumerate(topology.nodes):
+            operands, varies = [self.steps[i].moments for i in inputs], not topology.static[index]
+            for slot, source in enumerate(uses.attentions.get(index, ())):
+                if source is not None and len(places[source].parts) > 1:
+                    name = places[source].name
+                    fused, own = values(name, ""), values(name, ATTENTION_SLOTS[slot])
                     operands[slot] = operands[slot].scaled(own.rms / (fused.rms or 1))
-            if node.op is Op.NORM:
-                node.attrs["on_signal"] = not topology.static[index]
-            is_source = node.op is Op.INDEX or not node.inputs
-            step = Step(_source(node, values), ()) if is_source else transfer(node, operands)
-            if measured and index in measured and not topology.static[index]:
-                step = _observe(step, measured[index], node, operands)
-            moments = step.moments.clipped()
-            if (
-                node.op is not Op.EMBEDDING
-                and (table := placement.layer_at.get(index))
-                and table.kind == "embedding"
-            ):
+            if not inputs or isinstance(op, ops.Index):
+                step = Prediction(_source(op, values), ())
+            else:
+                step = transfer(op, Operands(operands, uses.fans.get(index), varies))
+            if varies and index in measured:
+                step = _observe(step, measured[index], op, operands)
+            moments, layer = step.moments.clipped(), uses.layer_at.get(index)
+            is_table = layer is not None and places[layer].kind is Kind.EMBEDDING
+            if is_table and not isinstance(op, ops.Embedding):  # it is added whole, row by position
                 moments = Moments(moments.mean, 0.0, moments.fixed + moments.signal)
             self.steps.append(step if moments is step.moments else step._replace(moments=moments))
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 
 from initaudit.formats.aten.builder import Call, Operand, Table, Value
+from initaudit.model import ops
 from initaudit.model.functions import FUNCTIONS, SELU_SCALE
-from initaudit.model.graph import Op
+from initaudit.model.ops import Reduction
 
 TABLE = Table()
 
@@ -17,19 +18,25 @@ PARAMETERS = {
     "softplus": ("beta", 1.0),
 }
 BINARY = {
-    "div": Op.DIVIDE,
-    "divide": Op.DIVIDE,
-    "truediv": Op.DIVIDE,
-    "true_divide": Op.DIVIDE,
-    "maximum": Op.MAXIMUM,
-    "minimum": Op.MINIMUM,
+    "div": ops.Divide(),
+    "divide": ops.Divide(),
+    "truediv": ops.Divide(),
+    "true_divide": ops.Divide(),
+    "maximum": ops.Maximum(),
+    "minimum": ops.Minimum(),
 }
-REDUCTIONS = {"mean": "mean", "sum": "sum", "amax": "max", "var": "variance", "std": "std"}
+REDUCTIONS = {
+    "mean": Reduction.MEAN,
+    "sum": Reduction.SUM,
+    "amax": Reduction.MAX,
+    "var": Reduction.VARIANCE,
+    "std": Reduction.STD,
+}
 
 
 @TABLE.of(" ".join([*FUNCTIONS, *RENAMED]))
 def _function(call: Call) -> Value:
-    params = [call.arg(1, *PARAMETERS[call.name])] if call.name in PARAMETERS else []
+    params = [call.number(1, *PARAMETERS[call.name])] if call.name in PARAMETERS else []
     return call.function(RENAMED.get(call.name, call.name), call.x, *params)
 
 
@@ -37,7 +44,7 @@ def _function(call: Call) -> Value:
 def _elu(call: Call) -> Value:
     if math.isclose(call.arg(2, "scale", 1), SELU_SCALE):
         return call.function("selu", call.x)
-    return call.function("elu", call.x, call.arg(1, "alpha", 1))
+    return call.function("elu", call.x, call.number(1, "alpha", 1))
 
 
 @TABLE.of("rrelu")
@@ -48,10 +55,7 @@ def _rrelu(call: Call) -> Value:
 
 @TABLE.of("prelu prelu_kernel")
 def _prelu(call: Call) -> Value:
-    """The slope is a weight, so the node names it: its values are not known here."""
-    slope = call.arg(1, "weight")
-    attrs = {"slope": slope.names[0]} if slope.names else {}
-    return call.emit(Op.FUNCTION, call.x, name="prelu", **attrs)
+    return call.emit(ops.PRelu(), call.x, call.arg(1, "weight"))
 
 
 @TABLE.of("hardtanh")
@@ -71,33 +75,30 @@ def _clamp_max(call: Call) -> Value:
 
 def _clamped(call: Call, low: Operand, high: Operand) -> Value:
     if isinstance(low, Value) or isinstance(high, Value):
-        return call.emit(Op.MINIMUM, call.emit(Op.MAXIMUM, call.x, low), high)
-    if (low, high) == (0, 6):
-        return call.function("relu6", call.x)
-    return call.function("hardtanh", call.x, low, high)
+        return call.emit(ops.Minimum(), call.emit(ops.Maximum(), call.x, low), high)
+    return call.held(call.builder.clamp(call.builder.node(call.x), low, high))
 
 
 @TABLE.of("glu")
 def _glu(call: Call) -> Value:
     axis = call.axis(1, -1)
-    half = call.shape[axis]
-    value, gate = (
-        call.emit(Op.SLICE, call.x, axis=axis, start=start, stop=start + half, pieces=2)
-        for start in (0, half)
-    )
-    return call.emit(Op.MULTIPLY, value, call.function("sigmoid", gate))
+    halves = call.builder.pieces(call.builder.node(call.x), [call.shape[axis]] * 2, axis)
+    value, gate = map(call.held, halves)
+    return call.emit(ops.Multiply(), value, call.function("sigmoid", gate))
 
 
 @TABLE.of("add radd sub subtract")
 def _add(call: Call) -> Value:
     other = call.scaled(call.arg(1, "other"), call.kwargs.get("alpha", 1))
-    return call.emit(Op.ADD if "add" in call.name else Op.SUBTRACT, call.arg(0, "", call.x), other)
+    return call.emit(
+        ops.Add() if "add" in call.name else ops.Subtract(), call.arg(0, "", call.x), other
+    )
 
 
 @TABLE.of("rsub")
 def _subtract_from(call: Call) -> Value:
     return call.emit(
-        Op.SUBTRACT, call.arg(1, "other"), call.scaled(call.x, call.arg(2, "alpha", 1))
+        ops.Subtract(), call.arg(1, "other"), call.scaled(call.x, call.arg(2, "alpha", 1))
     )
 
 
@@ -108,8 +109,8 @@ def _multiply(call: Call) -> Value:
         if isinstance(other, Value) and other.mask:  # stochastic depth, or dropout by hand
             keep, factor = other.mask
             mean = 1.0 if math.isclose(keep * factor, 1) else keep * factor
-            return call.emit(Op.DROPOUT, call.scaled(x, mean), p=1 - keep)
-    return call.emit(Op.MULTIPLY, a, b)
+            return call.emit(ops.Dropout(1 - keep), call.scaled(x, mean))
+    return call.emit(ops.Multiply(), a, b)
 
 
 @TABLE.of(" ".join(BINARY))
@@ -119,25 +120,25 @@ def _binary(call: Call) -> Value:
 
 @TABLE.of("pow")
 def _power(call: Call) -> Value:
-    return call.emit(Op.POWER, call.arg(0, "", call.x), call.arg(1, "exponent"))
+    return call.emit(ops.Power(), call.arg(0, "", call.x), call.arg(1, "exponent"))
 
 
 @TABLE.of("addcmul addcdiv")
 def _add_product(call: Call) -> Value:
-    op = Op.MULTIPLY if call.name == "addcmul" else Op.DIVIDE
+    op = ops.Multiply() if call.name == "addcmul" else ops.Divide()
     product = call.emit(op, call.arg(1, "tensor1"), call.arg(2, "tensor2"))
-    return call.emit(Op.ADD, call.x, call.scaled(product, call.kwargs.get("value", 1)))
+    return call.emit(ops.Add(), call.x, call.scaled(product, call.kwargs.get("value", 1)))
 
 
 @TABLE.of("lerp")
 def _interpolate(call: Call) -> Value:
     end, weight = call.arg(1, "end"), call.arg(2, "weight")
-    rest = call.emit(Op.SUBTRACT, 1, weight) if isinstance(weight, Value) else 1 - weight
-    return call.emit(Op.ADD, call.scaled(call.x, rest), call.scaled(end, weight))
+    rest = call.emit(ops.Subtract(), 1, weight) if isinstance(weight, Value) else 1 - weight
+    return call.emit(ops.Add(), call.scaled(call.x, rest), call.scaled(end, weight))
 
 
-def _reduced(call: Call, kind: str, x: Value) -> Value:
-    return call.emit(Op.REDUCE, x, kind=kind, size=x.size // max(call.outputs[0].size, 1))
+def _reduced(call: Call, kind: Reduction, x: Value) -> Value:
+    return call.emit(ops.Reduce(kind, x.size // max(call.outputs[0].size, 1)), x)
 
 
 @TABLE.of(" ".join(REDUCTIONS))
@@ -153,24 +154,24 @@ def _spread_and_mean(call: Call) -> list[Value]:
 @TABLE.of("max min amin")
 def _extreme(call: Call) -> Value:
     if len(call.inputs) == 2:
-        return call.emit(Op.MAXIMUM if call.name == "max" else Op.MINIMUM, *call.inputs)
+        return call.emit(ops.Maximum() if call.name == "max" else ops.Minimum(), *call.inputs)
     if call.name == "max":
-        return _reduced(call, "max", call.x)
-    return call.function("neg", _reduced(call, "max", call.function("neg", call.x)))
+        return _reduced(call, Reduction.MAX, call.x)
+    return call.function("neg", _reduced(call, Reduction.MAX, call.function("neg", call.x)))
 
 
 @TABLE.of("norm linalg_norm linalg_vector_norm")
 def _length(call: Call) -> Value:
     if call.arg(1, "ord", call.kwargs.get("p")) in (None, 2, "fro"):
-        return _reduced(call, "l2", call.x)
-    return call.emit(Op.OPAQUE, call.x, name=call.name)
+        return _reduced(call, Reduction.L2, call.x)
+    return call.emit(ops.Opaque(call.name), call.x)
 
 
 @TABLE.of("softmax safe_softmax log_softmax")
 def _softmax(call: Call) -> Value:
     axis = call.axis(1, -1)
     size = call.shape[axis] if call.shape else 1
-    return call.emit(Op.SOFTMAX, call.x, size=size, axis=axis, log=call.name == "log_softmax")
+    return call.emit(ops.Softmax(size, log=call.name == "log_softmax"), call.x)
 
 
 DROPOUTS = "dropout native_dropout feature_dropout alpha_dropout feature_alpha_dropout"
@@ -178,13 +179,15 @@ DROPOUTS = "dropout native_dropout feature_dropout alpha_dropout feature_alpha_d
 
 @TABLE.of(DROPOUTS)
 def _dropout(call: Call) -> Value:
-    p = call.arg(1, "p")
-    if p and call.arg(2, "train") and "alpha" not in call.name:  # alpha dropout keeps the moments
-        return call.emit(Op.DROPOUT, call.x, p=p)
-    return call.emit(Op.MOVE, call.x)
+    rate = call.number(1, "p")
+    if (
+        rate and call.arg(2, "train") and "alpha" not in call.name
+    ):  # alpha dropout keeps the moments
+        return call.emit(ops.Dropout(rate), call.x)
+    return call.emit(ops.Move(), call.x)
 
 
 @TABLE.of("index_add scatter_add")
 def _add_at(call: Call) -> Value:
     source = call.arg(3, "source", call.kwargs.get("src"))
-    return call.emit(Op.ADD, call.x, call.emit(Op.MOVE, source))
+    return call.emit(ops.Add(), call.x, call.emit(ops.Move(), source))

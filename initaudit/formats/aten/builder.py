@@ -6,15 +6,9 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-import numpy as np
-
-from initaudit.model.dtypes import Array
-from initaudit.model.graph import Graph, Op
-
-Shape = tuple[int, ...]
-
-#: Attention masks hold -1e4, -1e9 or the type's minimum where they mean minus infinity.
-MASKED = -1e4
+from initaudit.model import ops
+from initaudit.model.graph import Emitter, Graph, InvalidOpError, Shape
+from initaudit.model.ops import Op
 
 
 class Value:
@@ -30,8 +24,8 @@ class Value:
         self.names: Sequence[str] = ()
         #: Of an integer: the nodes that it was computed from.
         self.sources: frozenset[int] = frozenset()
-        #: Of a constant: called with its node's attributes, to fill them.
-        self.describe: Callable[[dict[str, Any]], None] | None = None
+        #: Of a constant: called with its node's id, to say what it holds now or after the run.
+        self.describe: Callable[[int], None] | None = None
         #: Of a random mask: the share that it keeps, and the factor on those.
         self.mask: tuple[float, float] | None = None
         #: Of a view: the tensor that owns the memory, and how often that had been overwritten.
@@ -63,63 +57,47 @@ def values_in(arguments: Sequence[Any]) -> Iterator[Value]:
                 yield item
 
 
-def summarize(values: Array) -> dict[str, float]:
-    """The attributes of a ``CONSTANT`` that holds these values."""
-    if values.size and (values == values.flat[0]).all():
-        return {"value": float(values.flat[0])}
-    kept = values[np.isfinite(values) & (values > MASKED)].astype(np.float64)
-    return {"mean": float(kept.mean()), "std": float(kept.std())} if kept.size else {}
-
-
-class Builder:
-    """A graph under construction. ``module`` is the path that new nodes are given."""
+class Builder(Emitter):
+    """Gives the values of a torch program their nodes."""
 
     def __init__(self, *, knows_values: bool) -> None:
-        self.graph = Graph()
-        self.module = ""
+        super().__init__()
         #: Whether any constant can be described, so that work on constants needs no nodes.
         self.knows_values = knows_values
-        self._weights: dict[str, int] = {}
-
-    def add(self, op: Op, *inputs: int, shape: Shape | None, **attrs: Any) -> int:
-        return self.graph.add(op, *inputs, module=self.module, shape=shape, **attrs)
 
     def add_input(self, value: Value) -> None:
-        value.node = self.add(Op.INPUT, shape=value.shape, integer=not value.floating)
+        value.node = self.add(ops.Input(), shape=value.shape)
         value.varies = True
 
     def node(self, value: Value | float) -> int:
         """The node that holds a tensor or a number now."""
         if not isinstance(value, Value):
-            return self.add(Op.CONSTANT, shape=(), value=float(value.real))
+            return self.number(value.real)
         if value.names:
-            return self._weight(value)
+            own = (name for name in value.names if name.rpartition(".")[0] == self.module)
+            return self.stored(next(own, value.names[0]), value.shape)
         if value.node is None and value.sources:
-            value.node = self.add(Op.INDEX, *sorted(value.sources), shape=value.shape)
+            value.node = self.add(ops.Index(), *sorted(value.sources), shape=value.shape)
         elif value.node is None:
-            value.node = self.add(Op.CONSTANT, shape=value.shape)
+            value.node = self.add(ops.Constant(), shape=value.shape)
             if value.describe:
-                value.describe(self.graph.nodes[value.node].attrs)
+                value.describe(value.node)
         return value.node
 
-    def _weight(self, value: Value) -> int:
-        own = (name for name in value.names if name.rpartition(".")[0] == self.module)
-        name = next(own, value.names[0])
-        if name not in self._weights:
-            self._weights[name] = self.add(Op.TENSOR, shape=value.shape, name=name)
-        return self._weights[name]
+    def describe(self, node: int, constant: ops.Constant) -> None:
+        self.nodes[node] = self.nodes[node]._replace(op=constant)
 
     def refresh(self, view: Value) -> None:
         """Let a view see what was written to its base since it was taken."""
         base = view.base
         if base and base.writes != view.writes and base.floating and not base.constant:
-            view.node = self.add(Op.MOVE, self.node(base), shape=view.shape)
+            view.node = self.add(ops.Move(), self.node(base), shape=view.shape)
             view.varies, view.learned, view.writes = base.varies, base.learned, base.writes
 
-    def finish(self, outputs: Sequence[Value]) -> None:
+    def finish(self, outputs: Sequence[Value]) -> Graph:
         for value in outputs:
             self.refresh(value)
-            self.graph.outputs.append(self.node(value))
+        return Graph(self.nodes, [self.node(value) for value in outputs])
 
     def overwrite(self, target: Value, result: Value) -> None:
         """Record that an in-place op left ``result`` in ``target``, and so in its base."""
@@ -132,7 +110,7 @@ class Builder:
         elif base.floating and not (base.names or result.constant):
             whole = base.size == target.size
             parts = [self.node(part) for part in ([target] if whole else [base, target])]
-            base.node = self.add(Op.MOVE if whole else Op.SELECT, *parts, shape=base.shape)
+            base.node = self.add(ops.Move() if whole else ops.Select(), *parts, shape=base.shape)
             base.varies |= result.varies
             base.learned |= result.learned
 
@@ -170,28 +148,35 @@ class Call:
         axis = self.arg(position, "dim", self.kwargs.get("axis", default))
         return int(axis) % max(len(self.x.shape), 1)
 
-    def emit(self, op: Op, *inputs: Operand, shape: Shape | None = None, **attrs: Any) -> Value:
+    def number(self, position: int, name: str, default: float | None = None) -> float:
+        if not isinstance(found := self.arg(position, name, default), int | float):
+            raise InvalidOpError(f"its {name} is no number")
+        return found
+
+    def emit(self, op: Op, *inputs: Operand, shape: Shape | None = None) -> Value:
         """Add a node, by default of the result's shape."""
-        result = Value(self.shape if shape is None else shape)
-        nodes = [self.builder.node(operand) for operand in inputs]
-        result.node = self.builder.add(op, *nodes, shape=result.shape, **attrs)
-        return result
+        nodes = map(self.builder.node, inputs)
+        return self.held(self.builder.add(op, *nodes, shape=self.shape if shape is None else shape))
+
+    def held(self, node: int) -> Value:
+        """The value of a node that the builder has emitted."""
+        value = Value(self.builder.nodes[node].shape or ())
+        value.node = node
+        return value
 
     def function(self, name: str, x: Value, *params: float) -> Value:
-        attrs = {"params": tuple(map(float, params))} if params else {}
-        return self.emit(Op.FUNCTION, x, shape=x.shape, name=name, **attrs)
+        return self.held(self.builder.function(name, self.builder.node(x), *params))
 
     def scaled(self, x: Operand, factor: Operand) -> Operand:
         if factor == 1:
             return x
         if isinstance(x, Value):
-            return self.emit(Op.MULTIPLY, x, factor, shape=x.shape)
+            return self.emit(ops.Multiply(), x, factor, shape=x.shape)
         return self.scaled(factor, x) if isinstance(factor, Value) else x * factor
 
     def affine(self, x: Value, gain: Value | None, shift: Value | None) -> Value:
-        if gain is not None:
-            x = self.emit(Op.MULTIPLY, x, gain, shape=x.shape)
-        return x if shift is None else self.emit(Op.ADD, x, shift, shape=x.shape)
+        nodes = [None if part is None else self.builder.node(part) for part in (gain, shift)]
+        return self.held(self.builder.affine(self.builder.node(x), *nodes))
 
 
 Operand = Value | float

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from initaudit.formats.aten.builder import Call, Table, Value
-from initaudit.model.graph import Op
+from initaudit.model import ops
 
 TABLE = Table()
 
@@ -32,14 +32,14 @@ def _arranged(call: Call, x: Value, term: str, order: str) -> Value:
     if order == term:
         return x
     perm = tuple(map(term.index, order))
-    return call.emit(Op.TRANSPOSE, x, shape=tuple(x.shape[axis] for axis in perm), perm=perm)
+    return call.emit(ops.Transpose(perm), x, shape=tuple(x.shape[axis] for axis in perm))
 
 
 @TABLE.of("einsum")
 def _einsum(call: Call) -> Value:
     terms, result = _terms(call)
     if any(len(set(term)) < len(term) for term in terms):  # a diagonal or a trace
-        return call.emit(Op.OPAQUE, *call.inputs, name=call.name)
+        return call.emit(ops.Opaque(call.name), *call.inputs)
     lengths: dict[str, int] = {}
     for term, value in zip(terms, call.inputs, strict=True):
         for letter, length in zip(term, value.shape, strict=True):
@@ -63,15 +63,15 @@ def _einsum(call: Call) -> Value:
             b = _arranged(call, b, term, shared + inner + columns)
             if len(inner) > 1 or len(columns) > 1:
                 merged = (*b.shape[: len(shared)], size(inner), size(columns))
-                b = call.emit(Op.MOVE, b, shape=merged)
-            a = call.emit(Op.MATMUL, a, b, shape=shape, inner=size(inner))
+                b = call.emit(ops.Move(), b, shape=merged)
+            a = call.emit(ops.MatMul(inner=size(inner)), a, b, shape=shape)
         else:
-            a = call.emit(Op.MULTIPLY, a, b, shape=shape)
+            a = call.emit(ops.Multiply(), a, b, shape=shape)
         held = shared + rows + columns
     if summed := "".join(letter for letter in held if letter not in result):
-        return call.emit(Op.REDUCE, a, kind="sum", size=size(summed))
+        return call.emit(ops.Reduce(ops.Reduction.SUM, size(summed)), a)
     return (
-        call.emit(Op.MOVE, a)
+        call.emit(ops.Move(), a)
         if a is call.x and held == result
         else _arranged(call, a, held, result)
     )

@@ -6,11 +6,12 @@ import math
 from typing import Any
 
 from initaudit.formats.aten.builder import Call, Table, Value
-from initaudit.model.graph import Op
+from initaudit.model import ops
+from initaudit.model.graph import Window, convolution
+from initaudit.model.ops import Cell, NormKind, Reduction
 
 TABLE = Table()
 
-GATES = {"lstm": "ifgo", "gru": "rzn", "tanh": "h", "relu": "h"}
 RECURRENT_STACKS = "lstm gru rnn_tanh rnn_relu"
 #: The position of the dropout rate among each attention op's arguments.
 ATTENTIONS = {
@@ -24,7 +25,7 @@ ATTENTIONS = {
 
 @TABLE.of("linear")
 def _linear(call: Call) -> Value:
-    product = call.emit(Op.LINEAR, call.x, call.arg(1, "weight"))
+    product = call.emit(ops.Linear(), call.x, call.arg(1, "weight"))
     return call.affine(product, None, call.arg(2, "bias"))
 
 
@@ -32,23 +33,23 @@ def _linear(call: Call) -> Value:
 def _matmul(call: Call) -> Value:
     a, b = call.inputs[:2]
     bias = call.arg(3, "bias") if call.name == "grouped_mm" else None
-    return call.affine(call.emit(Op.MATMUL, a, b, inner=a.shape[-1]), None, bias)
+    return call.affine(call.emit(ops.MatMul(inner=a.shape[-1]), a, b), None, bias)
 
 
 @TABLE.of("addmm baddbmm addmv")
 def _add_matmul(call: Call) -> Value:
     bias, a, b = call.inputs
-    product = call.emit(Op.MATMUL, a, b, inner=a.shape[-1])
+    product = call.emit(ops.MatMul(inner=a.shape[-1]), a, b)
     scaled = call.scaled(product, call.kwargs.get("alpha", 1))
     beta = call.kwargs.get("beta", 1)
     if not beta:  # the first argument is ignored, even if it holds NaN
-        return call.emit(Op.MOVE, scaled)
-    return call.emit(Op.ADD, scaled, call.scaled(bias, beta))
+        return call.emit(ops.Move(), scaled)
+    return call.emit(ops.Add(), scaled, call.scaled(bias, beta))
 
 
 @TABLE.of("outer")
 def _outer(call: Call) -> Value:
-    return call.emit(Op.MULTIPLY, *call.inputs)
+    return call.emit(ops.Multiply(), *call.inputs)
 
 
 @TABLE.of("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution")
@@ -66,63 +67,54 @@ def _convolution(call: Call) -> Value:
     padding = call.arg(4, "padding", 0)
     if padding == "same":
         padding = [d * (k - 1) // 2 for d, k in zip(dilation, kernel, strict=True)]
-    result = call.emit(
-        Op.CONV,
-        call.x,
-        weight,
-        groups=call.arg(8 if general else 6, "groups", 1),
-        stride=per_axis(call.arg(3, "stride", 1)),
-        padding=per_axis(0 if padding == "valid" else padding),
-        dilation=dilation,
-        transposed=bool(call.arg(6, "transposed")) if general else transposed,
+    stride, padding = call.arg(3, "stride", 1), 0 if padding == "valid" else padding
+    op = convolution(
+        Window(kernel, per_axis(stride), per_axis(padding), dilation),
+        call.arg(8 if general else 6, "groups", 1),
+        bool(call.arg(6, "transposed")) if general else transposed,
+        call.x.shape[-len(kernel) :],
     )
-    return call.affine(result, None, call.arg(2, "bias"))
+    return call.affine(call.emit(op, call.x, weight), None, call.arg(2, "bias"))
 
 
 @TABLE.of("embedding")
 def _embedding(call: Call) -> Value:
-    padding = call.arg(2, "padding_idx", -1)
-    attrs = {"padding_idx": padding} if padding >= 0 else {}
-    return call.emit(Op.EMBEDDING, call.arg(1, "indices"), call.x, **attrs)
+    return call.emit(ops.Embedding(), call.arg(1, "indices"), call.x)
 
 
 @TABLE.of("embedding_bag")
 def _embedding_bag(call: Call) -> Value:
     ids = call.arg(1, "indices")
-    rows = call.emit(Op.EMBEDDING, ids, call.x, shape=(ids.size, call.shape[-1]))
-    kind = ("sum", "mean", "max")[call.arg(4, "mode", 0)]
-    return call.emit(Op.REDUCE, rows, kind=kind, size=max(ids.size // max(call.shape[0], 1), 1))
-
-
-def _normalized(call: Call, kind: str, size: int, eps: float) -> Value:
-    return call.emit(Op.NORM, call.x, kind=kind, size=size, eps=eps)
+    rows = call.emit(ops.Embedding(), ids, call.x, shape=(ids.size, call.shape[-1]))
+    kind = (Reduction.SUM, Reduction.MEAN, Reduction.MAX)[call.arg(4, "mode", 0)]
+    return call.emit(ops.Reduce(kind, max(ids.size // max(call.shape[0], 1), 1)), rows)
 
 
 @TABLE.of("layer_norm native_layer_norm")
 def _layer_norm(call: Call) -> Value:
     size = math.prod(call.arg(1, "normalized_shape"))
-    result = _normalized(call, "layer", size, call.arg(4, "eps", 1e-5))
+    result = call.emit(ops.Norm(NormKind.LAYER, call.number(4, "eps", 1e-5), size), call.x)
     return call.affine(result, call.arg(2, "weight"), call.arg(3, "bias"))
 
 
 @TABLE.of("rms_norm fused_rms_norm")
 def _rms_norm(call: Call) -> Value:
     size = math.prod(call.arg(1, "normalized_shape"))
-    result = _normalized(call, "rms", size, call.arg(3, "eps", 2.0**-23))
+    result = call.emit(ops.Norm(NormKind.RMS, call.number(3, "eps", 2.0**-23), size), call.x)
     return call.affine(result, call.arg(2, "weight"), None)
 
 
 @TABLE.of("group_norm")
 def _group_norm(call: Call) -> Value:
     size = math.prod(call.shape[1:]) // call.arg(1, "num_groups")
-    result = _normalized(call, "group", size, call.arg(4, "eps", 1e-5))
+    result = call.emit(ops.Norm(NormKind.GROUP, call.number(4, "eps", 1e-5), size), call.x)
     return call.affine(result, call.arg(2, "weight"), call.arg(3, "bias"))
 
 
 @TABLE.of("native_group_norm")
 def _native_group_norm(call: Call) -> Value:
     size = math.prod(call.shape[1:]) // call.arg(6, "group")
-    result = _normalized(call, "group", size, call.arg(7, "eps"))
+    result = call.emit(ops.Norm(NormKind.GROUP, call.number(7, "eps"), size), call.x)
     return call.affine(result, call.arg(1, "weight"), call.arg(2, "bias"))
 
 
@@ -132,15 +124,16 @@ def _native_group_norm(call: Call) -> Value:
 )
 def _batch_norm(call: Call) -> Value:
     instance = call.name == "instance_norm"
-    eps = call.arg(7, "eps", 1e-5)
+    eps = call.number(7, "eps", 1e-5)
     if call.arg(5, "use_input_stats" if instance else "training", True):
+        kind = NormKind.INSTANCE if instance else NormKind.BATCH
         size = math.prod(call.shape[2:]) * (1 if instance else call.shape[0])
-        result = _normalized(call, "instance" if instance else "batch", size, eps)
+        result = call.emit(ops.Norm(kind, eps, size), call.x)
     else:  # frozen by the model's own code, even in training
         variance = call.arg(4, "running_var")
-        factor = call.function("rsqrt", call.emit(Op.ADD, variance, eps, shape=variance.shape))
-        centred = call.emit(Op.SUBTRACT, call.x, call.arg(3, "running_mean"))
-        result = call.emit(Op.MULTIPLY, centred, factor)
+        factor = call.function("rsqrt", call.emit(ops.Add(), variance, eps, shape=variance.shape))
+        centred = call.emit(ops.Subtract(), call.x, call.arg(3, "running_mean"))
+        result = call.emit(ops.Multiply(), centred, factor)
     return call.affine(result, call.arg(1, "weight"), call.arg(2, "bias"))
 
 
@@ -148,8 +141,8 @@ def _batch_norm(call: Call) -> Value:
 def _weight_norm(call: Call) -> Value:
     direction, length = call.inputs
     size = direction.size // length.size
-    norm = call.emit(Op.REDUCE, direction, shape=length.shape, kind="l2", size=size)
-    return call.emit(Op.MULTIPLY, call.emit(Op.DIVIDE, direction, norm), length)
+    norm = call.emit(ops.Reduce(Reduction.L2, size), direction, shape=length.shape)
+    return call.emit(ops.Multiply(), call.emit(ops.Divide(), direction, norm), length)
 
 
 @TABLE.of(
@@ -168,23 +161,22 @@ def _pool(call: Call) -> Value:
         kernel = (kernel,) if isinstance(kernel, int) else kernel
         axes = int(call.name.partition("_pool")[2][0])
         size = math.prod(kernel) if len(kernel) > 1 else kernel[0] ** axes
-    return call.emit(Op.POOL, call.x, kind="max" if "max" in call.name else "mean", size=size)
+    return call.emit(
+        ops.Pool(Reduction.MAX if "max" in call.name else Reduction.MEAN, size), call.x
+    )
 
 
 @TABLE.of(" ".join(ATTENTIONS))
 def _attention(call: Call) -> Value:
     query, key, value = call.arg(0, "query"), call.arg(1, "key"), call.arg(2, "value")
-    attrs: dict[str, Any] = {"head_size": query.shape[-1], "tokens": key.shape[-2]}
-    if call.kwargs.get("scale") is not None:
-        attrs["scale"] = call.kwargs["scale"]
-    attrs["causal"] = bool(call.arg(ATTENTIONS[call.name] + 1, "is_causal"))
-    return call.emit(Op.ATTENTION, query, key, value, **attrs)
+    scale = None if call.kwargs.get("scale") is None else float(call.kwargs["scale"])
+    return call.emit(ops.Attention(query.shape[-1], scale, key.shape[-2]), query, key, value)
 
 
 def _recurrent(call: Call, x: Value, weights: list[Value]) -> Value:
-    cell = call.name.removeprefix("rnn_").removesuffix("_cell")
-    shape = (*x.shape[:-1], weights[0].shape[0] // len(GATES[cell]))
-    return call.emit(Op.RECURRENT, x, *weights, shape=shape, cell=cell, gates=GATES[cell])
+    cell = Cell[call.name.removeprefix("rnn_").removesuffix("_cell").upper()]
+    shape = (*x.shape[:-1], weights[0].shape[0] // cell.gates)
+    return call.emit(ops.Recurrent(cell), x, *weights, shape=shape)
 
 
 @TABLE.of("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
@@ -203,7 +195,7 @@ def _recurrent_stack(call: Call) -> Value:
     x = call.x
     for layer in range(layers):
         if layer and dropout and train:
-            x = call.emit(Op.DROPOUT, x, shape=x.shape, p=dropout)
+            x = call.emit(ops.Dropout(float(dropout)), x, shape=x.shape)
         results = []
         for direction in range(1 + both):
             first = (layer * (1 + both) + direction) * count
@@ -211,13 +203,13 @@ def _recurrent_stack(call: Call) -> Value:
             if count > plain:
                 projection = weights[first + plain]
                 shape = (*x.shape[:-1], projection.shape[0])
-                result = call.emit(Op.LINEAR, result, projection, shape=shape)
+                result = call.emit(ops.Linear(), result, projection, shape=shape)
             results.append(result)
-        x = call.emit(Op.CONCAT, *results) if both else results[0]
+        x = call.emit(ops.Concat(), *results) if both else results[0]
     return x
 
 
 @TABLE.of("mkldnn_rnn_layer")
 def _fused_lstm(call: Call) -> Value:
     weights = call.args[1 : 5 if call.args[12] else 3]
-    return call.emit(Op.RECURRENT, call.x, *weights, cell="lstm", gates=GATES["lstm"])
+    return call.emit(ops.Recurrent(Cell.LSTM), call.x, *weights)

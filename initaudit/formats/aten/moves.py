@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from initaudit.formats.aten.builder import Call, Table, Value
-from initaudit.model.graph import Op
+from initaudit.model import ops
 
 TABLE = Table()
 
@@ -31,22 +30,22 @@ VIEWS = frozenset(f"{RESHAPES} {TRANSPOSES} {SPLITS} slice select narrow".split(
     pad_packed_sequence"""
 )
 def _move(call: Call) -> Value:
-    return call.emit(Op.MOVE, call.x)
+    return call.emit(ops.Move(), call.x)
 
 
 @TABLE.of("broadcast_tensors")
 def _move_each(call: Call) -> list[Value]:
-    return [call.emit(Op.MOVE, value) for value in call.inputs]
+    return [call.emit(ops.Move(), value) for value in call.inputs]
 
 
 @TABLE.of("copy fill")
 def _copy(call: Call) -> Value:
-    return call.emit(Op.MOVE, call.inputs[-1])
+    return call.emit(ops.Move(), call.inputs[-1])
 
 
 @TABLE.of("pixel_shuffle")
 def _pixel_shuffle(call: Call) -> Value:
-    return call.emit(Op.MOVE, call.x, shuffle=call.arg(1, "upscale_factor") ** 2)
+    return call.emit(ops.PixelShuffle(), call.x)
 
 
 def _permutation(call: Call) -> list[int]:
@@ -73,46 +72,33 @@ def _permutation(call: Call) -> list[int]:
 
 @TABLE.of(TRANSPOSES)
 def _transpose(call: Call) -> Value:
-    return call.emit(Op.TRANSPOSE, call.x, perm=tuple(_permutation(call)))
+    return call.emit(ops.Transpose(tuple(_permutation(call))), call.x)
 
 
 @TABLE.of(SPLITS)
 def _split(call: Call) -> list[Value]:
-    unbinds = call.name == "unbind"
-    axis = call.axis(1 if unbinds else 2)
-    pieces, start = [], 0
-    for output in call.outputs:
-        stop = start + (1 if unbinds else output.shape[axis])
-        place: dict[str, Any] = {"axis": axis, "start": start, "stop": stop}
-        pieces.append(
-            call.emit(Op.SLICE, call.x, shape=output.shape, pieces=len(call.outputs), **place)
-        )
-        start = stop
-    return pieces
+    if call.name == "unbind":
+        places = range(len(call.outputs))
+        return [call.emit(ops.Slice(call.axis(1), (i, i + 1)), call.x) for i in places]
+    widths = [output.shape[call.axis(2)] for output in call.outputs]
+    return [*map(call.held, call.builder.pieces(call.builder.node(call.x), widths, call.axis(2)))]
 
 
 def _sliced(call: Call, cuts: Sequence[tuple[int, int | slice]]) -> Value:
-    """One ``SLICE`` for each axis that is really cut; the last has the result's shape."""
-    x, places = call.x, []
+    """One ``Slice`` for each axis that is really cut; the last has the result's shape."""
+    x, places = call.x, list[tuple[int, tuple[int, int] | None]]()
     for axis, cut in cuts:
         length = x.shape[axis]
         if isinstance(cut, int):
-            start = cut % length
-            places.append({"axis": axis, "start": start, "stop": start + 1, "pieces": length})
+            places.append((axis, (cut % length, cut % length + 1)))
             continue
         start, stop, step = cut.indices(length)
-        if step != 1:
-            places.append({"axis": axis})
-        elif stop - start < length:
-            places.append({"axis": axis, "start": start, "stop": max(start, stop)})
-    if not places:
-        return call.emit(Op.MOVE, x)
-    for place in places:
-        shape = list(x.shape)
-        shape[place["axis"]] = place["stop"] - place["start"] if "stop" in place else 1
-        last = place is places[-1]
-        x = call.emit(Op.SLICE, x, shape=call.shape if last else tuple(shape), **place)
-    return x
+        if step != 1 or stop - start < length:
+            places.append((axis, (start, max(start, stop)) if step == 1 else None))
+    for axis, bounds in places[:-1]:
+        shape = (*x.shape[:axis], bounds[1] - bounds[0] if bounds else 1, *x.shape[axis + 1 :])
+        x = call.emit(ops.Slice(axis, bounds), x, shape=shape)
+    return call.emit(ops.Slice(*places[-1]) if places else ops.Move(), x)
 
 
 @TABLE.of("slice")
@@ -137,8 +123,8 @@ def _narrow(call: Call) -> Value:
 def _gather(call: Call) -> Value:
     table, ids = call.x, call.inputs[-1]
     if ids.varies and not table.varies and call.shape == (*ids.shape, *table.shape[1:2]):
-        return call.emit(Op.EMBEDDING, ids, table)
-    return call.emit(Op.MOVE, table)
+        return call.emit(ops.Embedding(), ids, table)
+    return call.emit(ops.Move(), table)
 
 
 @TABLE.of("getitem")
@@ -161,37 +147,37 @@ def _getitem(call: Call) -> Value:
 @TABLE.of("cat concat concatenate stack hstack vstack")
 def _concatenate(call: Call) -> Value:
     parts = [part for part in call.inputs if part.size] or call.inputs
-    return call.emit(Op.CONCAT if len(parts) > 1 else Op.MOVE, *parts)
+    return call.held(call.builder.concat([*map(call.builder.node, parts)], call.shape))
 
 
 @TABLE.of("where")
 def _where(call: Call) -> Value:
     chosen = call.x if call.x.floating else call.arg(1, "self", call.kwargs.get("input"))
-    return call.emit(Op.SELECT, chosen, call.arg(2, "other"))
+    return call.emit(ops.Select(), chosen, call.arg(2, "other"))
 
 
 @TABLE.of("masked_fill masked_scatter")
 def _masked_fill(call: Call) -> Value:
-    return call.emit(Op.SELECT, call.x, call.arg(2, "value", call.kwargs.get("source")))
+    return call.emit(ops.Select(), call.x, call.arg(2, "value", call.kwargs.get("source")))
 
 
 @TABLE.of("setitem index_put")
 def _put(call: Call) -> Value:
-    op = Op.ADD if call.arg(3, "accumulate") else Op.SELECT
+    op = ops.Add() if call.arg(3, "accumulate") else ops.Select()
     return call.emit(op, call.x, call.arg(2, "values"))
 
 
 @TABLE.of("scatter index_copy index_fill")
 def _scatter(call: Call) -> Value:
     named = (call.kwargs[name] for name in ("source", "value") if name in call.kwargs)
-    return call.emit(Op.SELECT, call.x, call.arg(3, "src", next(named, None)))
+    return call.emit(ops.Select(), call.x, call.arg(3, "src", next(named, None)))
 
 
 @TABLE.of("slice_scatter select_scatter")
 def _scatter_slice(call: Call) -> Value:
-    return call.emit(Op.SELECT, *call.inputs)
+    return call.emit(ops.Select(), *call.inputs)
 
 
 @TABLE.of("tril triu")
 def _triangle(call: Call) -> Value:
-    return call.emit(Op.SELECT, call.x, 0.0)
+    return call.emit(ops.Select(), call.x, 0.0)

@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from initaudit.formats.aten import arithmetic, einsum, layers, moves
 from initaudit.formats.aten.builder import Builder, Call, Value
-from initaudit.model.graph import Op
+from initaudit.model import ops
+from initaudit.model.graph import InvalidOpError
 
 TRANSLATIONS = arithmetic.TABLE | moves.TABLE | layers.TABLE | einsum.TABLE
 
 #: Ops that read no tensor's values, with what their result holds.
-FILLS: dict[str, dict[str, float]] = {
-    name: attrs
-    for names, attrs in (
-        ("zero zeros zeros_like new_zeros", {"value": 0.0}),
-        ("ones ones_like new_ones", {"value": 1.0}),
-        ("randn randn_like", {"mean": 0.0, "std": 1.0}),
-        ("rand rand_like", {"mean": 0.5, "std": 12**-0.5}),
-        ("empty empty_like new_empty new_tensor uniform exponential randint_like", {}),
+FILLS = {
+    name: constant
+    for names, constant in (
+        ("zero zeros zeros_like new_zeros", ops.Constant(0.0, 0.0)),
+        ("ones ones_like new_ones", ops.Constant(1.0, 0.0)),
+        ("randn randn_like", ops.Constant(0.0, 1.0)),
+        ("rand rand_like", ops.Constant(0.5, 12**-0.5)),
+        ("empty empty_like new_empty new_tensor uniform exponential randint_like", ops.Constant()),
     )
     for name in names.split()
 }
@@ -42,10 +43,10 @@ def canonical(name: str) -> tuple[str, bool]:
     return bare, bare == "setitem"
 
 
-def _fill(call: Call) -> Mapping[str, float] | None:
+def _fill(call: Call) -> ops.Constant | None:
     if call.name in NUMBER_FILLS:
         number = call.arg(NUMBER_FILLS[call.name], "fill_value", call.kwargs.get("value"))
-        return None if isinstance(number, Value) else {"value": float(number.real)}
+        return None if isinstance(number, Value) else ops.Constant(float(number.real), 0.0)
     return FILLS.get(call.name)
 
 
@@ -66,17 +67,20 @@ def _expand(call: Call) -> list[Value]:
     translation = TRANSLATIONS.get(call.name)
     try:
         results = translation(call) if translation else None
-    except SURPRISES:
+    except SURPRISES as error:
+        # A live call with impossible settings has failed in torch. In a file, nothing tried them.
+        if isinstance(error, InvalidOpError) and not call.builder.knows_values:
+            raise
         results = None  # an overload that the table does not know
     if results is None:
         data = [value for value in call.inputs if value.floating or value.varies]
-        results = call.emit(Op.OPAQUE, *data, name=call.name)
+        results = call.emit(ops.Opaque(call.name), *data)
     if isinstance(results, list):
         return results
     others = call.outputs[1:]
     if translation and call.name.removesuffix("_cell") not in layers.RECURRENT_STACKS.split():
         others = ()  # indices and saved statistics
-    return [results, *(call.emit(Op.MOVE, results, shape=other.shape) for other in others)]
+    return [results, *(call.emit(ops.Move(), results, shape=other.shape) for other in others)]
 
 
 def translate(
@@ -91,7 +95,7 @@ def translate(
     outputs[0].mask = _mask(call)
     fill = _fill(call)
     if fill is not None and not outputs[0].describe:
-        outputs[0].describe = lambda attrs: attrs.update(fill)
+        outputs[0].describe = partial(builder.describe, constant=fill)
     if fill is not None or outputs[0].mask:
         return
     for value in call.inputs:

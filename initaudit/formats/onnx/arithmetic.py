@@ -9,7 +9,8 @@ from initaudit.formats.onnx import shapes
 from initaudit.formats.onnx.rule import Rule, each
 from initaudit.formats.onnx.step import Step
 from initaudit.formats.onnx.values import known_size
-from initaudit.model.graph import Op
+from initaudit.model import ops
+from initaudit.model.ops import Op, Reduction
 
 _PLAIN = """Abs Cos Erf Exp Gelu HardSwish Log Mish Neg Reciprocal Relu Selu Sigmoid Sign Sin
     Softplus Softsign Sqrt Tanh"""
@@ -25,39 +26,24 @@ FUNCTIONS: dict[str, tuple[str, dict[str, float]]] = {
 
 def _function(step: Step) -> int:
     name, defaults = FUNCTIONS[step.op_type]
-    params = tuple(step.number(key, default) for key, default in defaults.items())
-    return step.emit(Op.FUNCTION, step.data(0), name=name, params=params or None)
-
-
-def clamp(step: Step, node: int, low: float, high: float) -> int:
-    if low == 0 and (high == 6 or high > 1e30):
-        return step.emit(Op.FUNCTION, node, name="relu6" if high == 6 else "relu")
-    return step.emit(Op.FUNCTION, node, name="hardtanh", params=(low, high))
+    return step.function(name, step.data(0), *(step.real(*pair) for pair in defaults.items()))
 
 
 def _clip(step: Step) -> int:
     low, high = step.scalar("min", 1, -math.inf), step.scalar("max", 2, math.inf)
     if low is not None and high is not None:
-        return clamp(step, step.data(0), low, high)
+        return step.clamp(step.data(0), low, high)
     node = step.data(0)
     for slot in step.slots()[1:]:
-        node = step.emit(Op.MAXIMUM if slot == 1 else Op.MINIMUM, node, step.data(slot))
+        node = step.emit(ops.Maximum() if slot == 1 else ops.Minimum(), node, step.data(slot))
     return node
 
 
 def swish(step: Step, default: float = 1.0) -> int:
-    x, alpha = step.data(0), step.number("alpha", default)
+    x, alpha = step.data(0), step.real("alpha", default)
     if alpha == 1:
-        return step.emit(Op.FUNCTION, x, name="silu")
-    return step.emit(Op.MULTIPLY, x, step.emit(Op.FUNCTION, step.scaled(x, alpha), name="sigmoid"))
-
-
-def _prelu(step: Step) -> int:
-    slopes = step.array(1)
-    step.key(1, "weight")
-    mean = float(slopes.mean()) if slopes is not None and slopes.size else math.nan
-    params = (mean,) if math.isfinite(mean) else None
-    return step.emit(Op.FUNCTION, step.data(0), name="prelu", params=params)
+        return step.function("silu", x)
+    return step.emit(ops.Multiply(), x, step.function("sigmoid", step.scaled(x, alpha)))
 
 
 def arithmetic(op: Op, step: Step) -> int:
@@ -71,37 +57,35 @@ def _add(step: Step) -> int:
     shared = step.translation
     for bias, product in ((0, 1), (1, 0)):
         name, node = step.value(bias).name, step.value(product).node
-        if (
-            node is None
-            or not name.endswith("bias")
-            or shared.graph.nodes[node].op is not Op.MATMUL
+        if node is None or not (
+            name.endswith("bias") and isinstance(step.nodes[node].op, ops.MatMul)
         ):
             continue
-        weight = shared.graph.nodes[shared.graph.nodes[node].inputs[1]]
+        weight = step.nodes[step.nodes[node].inputs[1]].op
         # The dynamo exporter may have merged this bias with another layer's.
-        if weight.op is Op.TENSOR:
-            key = weight.attrs["name"]
+        if isinstance(weight, ops.Stored):
+            key = weight.name
             if shared.origin.is_generated(key) and not (
                 shared.origin.state and key in shared.weights.source_names
             ):
                 shared.weights.name_source(key, f"{name.removesuffix('bias')}weight")
             return step.biased(node, bias)
-    return arithmetic(Op.ADD, step)
+    return arithmetic(ops.Add(), step)
 
 
-def _reduce(kind: str, step: Step) -> int:
+def _reduce(kind: Reduction, step: Step) -> int:
     axes, shape = shapes.attempt(shapes.reduced_axes, step), step.value(0).shape
     size = None if axes is None or shape is None else known_size(tuple(shape[i] for i in axes))
     node = step.data(0)
     if step.op_type == "ReduceSumSquare":
-        node = step.side(Op.FUNCTION, node, shape=shape, name="square")
-    return step.emit(Op.REDUCE, node, kind=kind, size=size)
+        node = step.function("square", node)
+    return step.emit(ops.Reduce(kind, size), node)
 
 
-def _pool(kind: str, step: Step) -> int:
+def _pool(kind: Reduction, step: Step) -> int:
     kernel = step.integers("kernel_shape")
     size = known_size(kernel) if kernel else step.size(slice(2, None))
-    return step.emit(Op.POOL, step.data(0), kind=kind, size=size)
+    return step.emit(ops.Pool(kind, size), step.data(0))
 
 
 def _softmax(step: Step) -> int:
@@ -109,31 +93,32 @@ def _softmax(step: Step) -> int:
         size = step.size(slice(step.integer("axis", 1), None))
     else:
         size = step.length(0, step.integer("axis", -1))
-    return step.emit(Op.SOFTMAX, step.data(0), size=size, log=step.op_type == "LogSoftmax" or None)
+    return step.emit(ops.Softmax(size, log=step.op_type == "LogSoftmax"), step.data(0))
 
 
 def _dropout(step: Step) -> int:
     ratio = step.scalar("ratio", 1, 0.5)
-    return step.emit(Op.DROPOUT, step.data(0), p=ratio if ratio and 0 < ratio < 1 else 0.0)
+    return step.emit(ops.Dropout(ratio if ratio and 0 < ratio < 1 else 0.0), step.data(0))
 
 
 def opaque(step: Step) -> int:
     """An op without a translation. Its stored operands are still checked."""
     inputs = [step.data(slot) for slot in step.slots()]
-    return step.emit(Op.OPAQUE, *inputs, name=step.op_type)
+    return step.emit(ops.Opaque(step.op_type), *inputs)
 
 
-_OPERATORS = {"Sub": Op.SUBTRACT, "Mul": Op.MULTIPLY, "Div": Op.DIVIDE, "Pow": Op.POWER}
-_OPERATORS |= {"Sum": Op.ADD, "Mean": Op.ADD, "Max": Op.MAXIMUM, "Min": Op.MINIMUM}
-_REDUCTIONS = {"Mean": "mean", "Sum": "sum", "SumSquare": "sum", "Max": "max", "L2": "l2"}
+_OPERATORS = {"Sub": ops.Subtract(), "Mul": ops.Multiply(), "Div": ops.Divide(), "Pow": ops.Power()}
+_OPERATORS |= {"Sum": ops.Add(), "Mean": ops.Add(), "Max": ops.Maximum(), "Min": ops.Minimum()}
+_REDUCTIONS = {name: Reduction(name.lower()) for name in ("Mean", "Sum", "Max", "L2")}
+_REDUCTIONS["SumSquare"] = Reduction.SUM
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys(FUNCTIONS, Rule(_function)),
     **{k: Rule(partial(arithmetic, op), shapes.elementwise) for k, op in _OPERATORS.items()},
     **{f"Reduce{k}": Rule(partial(_reduce, v), shapes.reduction) for k, v in _REDUCTIONS.items()},
     **each("Softmax LogSoftmax", Rule(_softmax)),
-    **each("MaxPool GlobalMaxPool", Rule(partial(_pool, "max"))),
-    **each("AveragePool GlobalAveragePool", Rule(partial(_pool, "mean"))),
+    **each("MaxPool GlobalMaxPool", Rule(partial(_pool, Reduction.MAX))),
+    **each("AveragePool GlobalAveragePool", Rule(partial(_pool, Reduction.MEAN))),
     **each("Floor Ceil Round CumSum LRN Hardmax Shrink ThresholdedRelu", Rule(opaque)),
     **each("ReduceMin ReduceProd ReduceL1 ReduceLogSumExp", Rule(opaque, shapes.reduction)),
     **each("And Or Xor Not Mod IsNaN IsInf", Rule(opaque, shapes.elementwise)),
@@ -141,6 +126,6 @@ RULES: dict[str, Rule] = {
     "Add": Rule(_add, shapes.elementwise),
     "Clip": Rule(_clip),
     "Dropout": Rule(_dropout),
-    "PRelu": Rule(_prelu),
+    "PRelu": Rule(lambda step: step.emit(ops.PRelu(), step.data(0), step.data(1, "weight"))),
     "Swish": Rule(swish),
 }

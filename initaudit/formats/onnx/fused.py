@@ -3,61 +3,63 @@
 from __future__ import annotations
 
 from functools import partial
-from itertools import accumulate
 
 from initaudit.formats.onnx import arithmetic, layers, moves
 from initaudit.formats.onnx.rule import Rule, each
 from initaudit.formats.onnx.step import Step
 from initaudit.formats.onnx.values import Shape, known_size
-from initaudit.model.graph import Op
+from initaudit.model import ops
+from initaudit.model.ops import NormKind
 
 
 def _activated(step: Step, node: int, params: list[float]) -> int:
     op_type = str(step.attrs.get("activation", ""))
     if op_type == "Clip":
-        return arithmetic.clamp(step, node, *params)
+        return step.clamp(node, *params)
     if op_type not in arithmetic.FUNCTIONS:
-        return step.emit(Op.OPAQUE, node, name=op_type) if op_type else node
+        return step.emit(ops.Opaque(op_type), node) if op_type else node
     name, defaults = arithmetic.FUNCTIONS[op_type]
     given = (*params, *list(defaults.values())[len(params) :])[: len(defaults)]
-    return step.emit(Op.FUNCTION, node, name=name, params=given or None)
+    return step.function(name, node, *given)
 
 
 def _fused_conv(step: Step) -> int:
     node = layers.conv(step)
     if step.has(3):
-        node = step.emit(Op.ADD, node, step.data(3))
+        node = step.emit(ops.Add(), node, step.data(3))
     return _activated(step, node, [float(p) for p in step.attrs.get("activation_params", ())])
 
 
 def _fused_gemm(step: Step) -> int:
     names = [name for name in ("activation_alpha", "activation_beta") if name in step.attrs]
-    return _activated(step, layers.matmul(step), [step.number(name, 0) for name in names])
+    return _activated(step, layers.matmul(step), [step.real(name, 0) for name in names])
 
 
 def _gelu(step: Step) -> int:
     node = layers.matmul(step) if step.op_type == "GemmFastGelu" else step.biased(step.data(0), 1)
-    return step.emit(Op.FUNCTION, node, name="gelu")
+    return step.function("gelu", node)
 
 
-def _skip_norm(kind: str, step: Step) -> list[int]:
+def _skip_norm(kind: NormKind, step: Step) -> list[int]:
     """(input, skip, gain, [shift,] bias). The last output is the sum before the norm."""
-    shift, bias = (3, 4) if kind == "layer" else (len(step.inputs), 3)
-    total = step.emit(Op.ADD, step.biased(step.data(0), bias), step.data(1))
-    node = step.affine(layers.norm(step, total, kind, step.length(2, 0)), 2, shift)
+    shift, bias = (3, 4) if kind is NormKind.LAYER else (len(step.inputs), 3)
+    total = step.emit(ops.Add(), step.biased(step.data(0), bias), step.data(1))
+    node = step.norm(total, kind, step.length(2, 0), 2, shift)
     return [node, node, node, total]
 
 
 def _embed_and_norm(step: Step) -> list[int]:
     """(ids, segment ids, word table, position table, segment table, gain, shift, ...)."""
-    total = step.emit(Op.EMBEDDING, step.data(0), step.data(2, "weight"))
-    positions = step.data(8) if step.has(8) else step.side(Op.CONSTANT)
-    total = step.emit(Op.ADD, total, step.emit(Op.EMBEDDING, positions, step.data(3, "weight")))
+    total = step.emit(ops.Embedding(), step.data(0), step.data(2, "weight"))
+    positions = step.data(8) if step.has(8) else step.add(ops.Constant())
+    total = step.emit(
+        ops.Add(), total, step.emit(ops.Embedding(), positions, step.data(3, "weight"))
+    )
     if step.has(1) and step.has(4):
-        segments = step.emit(Op.EMBEDDING, step.data(1), step.data(4, "weight"))
-        total = step.emit(Op.ADD, total, segments)
-    node = step.affine(layers.norm(step, total, "layer", step.length(5, 0)), 5, 6)
-    return [node, step.side(Op.INDEX, step.data(0)), total]
+        segments = step.emit(ops.Embedding(), step.data(1), step.data(4, "weight"))
+        total = step.emit(ops.Add(), total, segments)
+    node = step.norm(total, NormKind.LAYER, step.length(5, 0), 5, 6)
+    return [node, step.add(ops.Index(), step.data(0)), total]
 
 
 def _embedded_shape(step: Step) -> Shape | None:
@@ -67,20 +69,16 @@ def _embedded_shape(step: Step) -> Shape | None:
 
 def _pieces(step: Step, node: int, widths: tuple[int, ...] | None) -> list[int]:
     if widths is None or known_size(widths) is None:
-        return [step.side(Op.SLICE, node, axis=-1, pieces=3) for _ in range(3)]
+        return [step.add(ops.Slice(-1), node) for _ in range(3)]
     if len(widths) != 3:
         raise ValueError("it does not have a query, a key and a value")
-    return [
-        step.side(Op.SLICE, node, axis=-1, start=stop - width, stop=stop, pieces=3)
-        for width, stop in zip(widths, accumulate(widths), strict=True)
-    ]
+    return step.pieces(node, widths)
 
 
 def _attention(step: Step) -> int:
     """(input, weight, bias): the weight is (in, query + key + value)."""
-    node = step.side(Op.MATMUL, step.data(0), step.data(1, "weight"), inner=step.length(1, 0))
-    if step.has(2):
-        node = step.side(Op.ADD, node, step.data(2, "bias"))
+    product = ops.MatMul(inner=step.length(1, 0))
+    node = step.biased(step.add(product, step.data(0), step.data(1, "weight")), 2)
     total = step.length(1, 1)
     widths = step.integers("qkv_hidden_sizes") or (None if total is None else (total // 3,) * 3)
     parts, width = _pieces(step, node, widths), widths[0] if widths else None
@@ -105,7 +103,7 @@ def _projected_attention(step: Step) -> int:
 
 def _group_norm(step: Step) -> int:
     node = layers.group_norm(step)
-    return step.emit(Op.FUNCTION, node, name="silu") if step.integer("activation") else node
+    return step.function("silu", node) if step.integer("activation") else node
 
 
 RULES: dict[str, Rule] = {
@@ -113,7 +111,7 @@ RULES: dict[str, Rule] = {
     **each("MultiHeadAttention GroupQueryAttention", Rule(_projected_attention)),
     **{op: moves.RULES[op] for op in ("RotaryEmbedding", "QuantizeLinear", "DequantizeLinear")},
     "Attention": Rule(_attention),
-    "BiasAdd": Rule(lambda step: step.emit(Op.ADD, step.biased(step.data(0), 1), step.data(2))),
+    "BiasAdd": Rule(lambda step: step.emit(ops.Add(), step.biased(step.data(0), 1), step.data(2))),
     "EmbedLayerNormalization": Rule(_embed_and_norm, _embedded_shape),
     "FusedConv": Rule(_fused_conv),
     "FusedGemm": Rule(_fused_gemm),
@@ -121,6 +119,6 @@ RULES: dict[str, Rule] = {
     "GemmFastGelu": Rule(_gelu, None),
     "GroupNorm": Rule(_group_norm),
     "QuickGelu": Rule(partial(arithmetic.swish, default=1.702)),
-    "SkipLayerNormalization": Rule(partial(_skip_norm, "layer")),
-    "SkipSimplifiedLayerNormalization": Rule(partial(_skip_norm, "rms")),
+    "SkipLayerNormalization": Rule(partial(_skip_norm, NormKind.LAYER)),
+    "SkipSimplifiedLayerNormalization": Rule(partial(_skip_norm, NormKind.RMS)),
 }

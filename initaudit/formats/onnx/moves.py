@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from functools import partial
-from itertools import accumulate, zip_longest
 
 from initaudit.formats.onnx import shapes
 from initaudit.formats.onnx.rule import Rule, each
 from initaudit.formats.onnx.step import Step
 from initaudit.formats.onnx.values import known_shape, known_size
-from initaudit.model.graph import Op
+from initaudit.model import ops
+from initaudit.model.ops import Op
 
 
 def move(step: Step) -> int:
-    shuffle = step.integer("blocksize") ** 2 if step.op_type == "DepthToSpace" else None
-    return step.emit(Op.MOVE, step.data(0), shuffle=shuffle)
+    op = ops.PixelShuffle() if step.op_type == "DepthToSpace" else ops.Move()
+    return step.emit(op, step.data(0))
 
 
 def _transpose(step: Step) -> int:
@@ -22,7 +22,7 @@ def _transpose(step: Step) -> int:
     if perm is not None and sorted(perm) != list(range(len(perm if shape is None else shape))):
         raise ValueError("its perm is no permutation of the axes")
     role = "weight" if len(shape or ()) == 2 and step.is_parameter(0) else ""
-    return step.emit(Op.TRANSPOSE, step.data(0, role), perm=perm)
+    return step.emit(ops.Transpose(perm), step.data(0, role))
 
 
 def _slice(step: Step) -> int:
@@ -31,9 +31,9 @@ def _slice(step: Step) -> int:
     if ranges is not None and not cuts:
         return move(step)
     if len(cuts) != 1 or cuts[0][1].step != 1 or known_size((cuts[0][1].stop,)) is None:
-        return step.emit(Op.SLICE, step.data(0))
+        return step.emit(ops.Slice(), step.data(0))
     axis, kept = cuts[0]
-    return step.emit(Op.SLICE, step.data(0), axis=axis, start=kept.start, stop=kept.stop)
+    return step.emit(ops.Slice(axis, (kept.start, kept.stop)), step.data(0))
 
 
 def _split(step: Step) -> list[int]:
@@ -42,15 +42,16 @@ def _split(step: Step) -> list[int]:
     stated = shapes.attempt(lambda step: step.integers("split", 1), step)
     sizes = [shape[axis] for shape in pieces] or stated
     if not sizes or len(sizes) != count or known_shape(tuple(sizes)) is None:
-        return [step.side(Op.SLICE, x, axis=axis, pieces=count) for _ in range(count)]
-    return [
-        step.side(Op.SLICE, x, shape=shape, axis=axis, start=stop - size, stop=stop, pieces=count)
-        for size, stop, shape in zip_longest(sizes, accumulate(sizes), pieces)
-    ]
+        return [step.add(ops.Slice(axis), x) for _ in range(count)]
+    return step.pieces(x, sizes, axis)
 
 
 def _gathering(op: Op, slots: slice, step: Step) -> int:
     return step.emit(op, *(step.data(slot) for slot in step.slots()[slots]))
+
+
+def _concat(step: Step) -> int:
+    return step.concat([*map(step.data, step.slots())], known_shape(step.shape))
 
 
 def _dequantize(step: Step) -> int:
@@ -69,15 +70,15 @@ RULES: dict[str, Rule] = {
         Rule(move, None),
     ),
     **each(
-        "ScatterND ScatterElements Scatter", Rule(partial(_gathering, Op.SELECT, slice(0, 3, 2)))
+        "ScatterND ScatterElements Scatter", Rule(partial(_gathering, ops.Select(), slice(0, 3, 2)))
     ),
-    **each("Concat SequenceConstruct", Rule(partial(_gathering, Op.CONCAT, slice(None)), None)),
+    **each("Concat SequenceConstruct", Rule(_concat, None)),
     "DequantizeLinear": Rule(_dequantize),
-    "Optional": Rule(lambda step: move(step) if step.has(0) else step.side(Op.CONSTANT)),
-    "SequenceAt": Rule(partial(_gathering, Op.SLICE, slice(1)), None),
-    "SequenceInsert": Rule(partial(_gathering, Op.CONCAT, slice(2)), None),
+    "Optional": Rule(lambda step: move(step) if step.has(0) else step.add(ops.Constant())),
+    "SequenceAt": Rule(partial(_gathering, ops.Slice(), slice(1)), None),
+    "SequenceInsert": Rule(partial(_gathering, ops.Concat(), slice(2)), None),
     "Slice": Rule(_slice),
     "Split": Rule(_split, None),
     "Transpose": Rule(_transpose),
-    "Where": Rule(partial(_gathering, Op.SELECT, slice(1, 3)), shapes.elementwise),
+    "Where": Rule(partial(_gathering, ops.Select(), slice(1, 3)), shapes.elementwise),
 }

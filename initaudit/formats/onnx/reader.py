@@ -44,7 +44,7 @@ def parse(path: str | Path) -> Parsed:
         if "graph" not in proto:
             raise NotAModelError(f"{path} holds no ONNX graph.")
         walk = Walk(reader, proto)
-    graph, weights, unread = walk.shared.graph, walk.shared.weights, walk.shared.unread
+    graph, weights, unread = walk.graph, walk.shared.weights, walk.shared.unread
     limits.GRAPH_NODES.check(len(graph.nodes), path)
     if not weights.tensors and not unread:
         raise NotAModelError(

@@ -10,10 +10,12 @@ import numpy as np
 from initaudit.formats.onnx.names import Origin
 from initaudit.formats.onnx.tensors import Stored
 from initaudit.formats.onnx.values import MAX_FOLDED, Shape, Site, Value, known_shape, known_size
-from initaudit.formats.onnx.weights import Use, Weights, describe, describe_values, sample
+from initaudit.formats.onnx.weights import Use, Weights, sample
 from initaudit.formats.onnx.wire import Message
+from initaudit.model import ops
 from initaudit.model.dtypes import Array
-from initaudit.model.graph import Graph, Op
+from initaudit.model.graph import Emitter
+from initaudit.model.ops import Op
 
 
 class Translation:
@@ -22,10 +24,9 @@ class Translation:
     def __init__(self, origin: Origin, opset: int) -> None:
         self.origin = origin
         self.opset = opset
-        self.graph = Graph()
+        self.emitter = Emitter()
         self.weights = Weights(origin)
         self.unread: dict[str, str] = {}
-        self.tensor_nodes: dict[str, int] = {}
         #: Torch exports each layer of a recurrent module as an op. By module: their numbers.
         self.recurrent_layers: dict[str, dict[Hashable, int]] = {}
 
@@ -35,10 +36,8 @@ class Translation:
         stored.unreadable = self.unread[stored.name] = reason
 
 
-class Step:
+class Step(Emitter):
     """An attribute of the wrong type raises ``TypeError`` or ``ValueError``."""
-
-    __slots__ = ("_keyed", "attrs", "inputs", "module", "node", "op_type", "shape", "translation")
 
     def __init__(
         self,
@@ -48,12 +47,12 @@ class Step:
         inputs: list[Value | None],
         module: str,
     ) -> None:
+        super().__init__(translation.emitter, module)
         self.translation = translation
         self.node = node
         self.op_type: str = node.get("op_type", "")
         self.attrs = attrs
         self.inputs = inputs
-        self.module = module
         #: Of the first output.
         self.shape: Shape | None = None
         self._keyed: set[int] = set()
@@ -61,7 +60,7 @@ class Step:
     def integer(self, name: str, default: int = 0) -> int:
         return int(self.attrs.get(name, default))
 
-    def number(self, name: str, default: float) -> float:
+    def real(self, name: str, default: float) -> float:
         return float(self.attrs.get(name, default))
 
     def short(self, name: str) -> Any:
@@ -102,7 +101,7 @@ class Step:
     def scalar(self, name: str, slot: int, default: float) -> float | None:
         """Likewise one number. None if only a run would tell."""
         if not self.has(slot):
-            return self.number(name, default)
+            return self.real(name, default)
         array = self.array(slot)
         return float(array.item()) if array is not None and array.size == 1 else None
 
@@ -147,12 +146,9 @@ class Step:
 
     def data(self, slot: int, role: str = "") -> int:
         """Our node for an input. A ``role`` says that whatever is stored there is a parameter."""
-        value, shared = self.value(slot), self.translation
+        value = self.value(slot)
         if (role or self.is_parameter(slot)) and (key := self.key(slot, role)) is not None:
-            if key not in shared.tensor_nodes:
-                node = shared.graph.add(Op.TENSOR, module=self.module, shape=value.shape, name=key)
-                shared.tensor_nodes[key] = node
-            return shared.tensor_nodes[key]
+            return self.stored(key, value.shape)
         if value.node is None:
             value.node = self._constant(value)
         return value.node
@@ -160,38 +156,22 @@ class Step:
     def _constant(self, value: Value) -> int:
         stored = value.stored
         if stored is not None and stored.unreadable:
-            return self.side(Op.OPAQUE, name=f"{stored.name} ({stored.unreadable})")
-        attrs: dict[str, Any] = {}
-        if stored is not None and stored.tensor is not None:
-            attrs = describe(stored.tensor)
-        elif value.array is not None:
-            attrs = describe_values(value.array)
-        return self.side(Op.CONSTANT, shape=value.shape, **attrs)
+            return self.add(ops.Opaque(f"{stored.name} ({stored.unreadable})"))
+        values = sample(stored.tensor) if stored and stored.tensor else value.array
+        constant = ops.Constant() if values is None else ops.Constant.of(values)
+        return self.add(constant, shape=known_shape(value.shape))
 
-    def constant(self, number: float) -> int:
-        return self.side(Op.CONSTANT, shape=(), value=number)
-
-    def emit(self, op: Op, *inputs: int, **attrs: Any) -> int:
-        """Add a node that has this step's output shape. Attributes that are None are left out."""
-        return self.side(op, *inputs, shape=self.shape, **attrs)
-
-    def side(self, op: Op, *inputs: int, shape: Shape | None = None, **attrs: Any) -> int:
-        """Likewise, for a node with another shape."""
-        if attrs:
-            attrs = {name: value for name, value in attrs.items() if value is not None}
-        graph = self.translation.graph
-        return graph.add(op, *inputs, module=self.module, shape=known_shape(shape), **attrs)
-
-    def scaled(self, node: int, factor: float) -> int:
-        return node if factor == 1 else self.emit(Op.MULTIPLY, node, self.constant(factor))
+    def emit(self, op: Op, *inputs: int) -> int:
+        """Add a node that has this step's output shape."""
+        return self.add(op, *inputs, shape=known_shape(self.shape))
 
     def biased(self, node: int, slot: int) -> int:
-        return self.emit(Op.ADD, node, self.data(slot, "bias")) if self.has(slot) else node
+        return self.affine(node, None, self.data(slot, "bias") if self.has(slot) else None)
 
-    def affine(self, node: int, gain: int, shift: int) -> int:
-        """A norm's gain and shift, from these slots."""
-        if not self.is_filler(gain, 1):
-            node = self.emit(Op.MULTIPLY, node, self.data(gain, "weight"))
+    def norm(self, node: int, kind: ops.NormKind, size: int | None, gain: int, shift: int) -> int:
+        """A norm with the gain and the shift of these slots."""
+        node = self.emit(ops.Norm(kind, self.real("epsilon", 1e-5), size), node)
+        node = self.affine(node, None if self.is_filler(gain, 1) else self.data(gain, "weight"))
         return node if self.is_filler(shift, 0) else self.biased(node, shift)
 
     def length(self, slot: int, axis: int) -> int | None:

@@ -11,7 +11,7 @@ from initaudit.formats.onnx.rule import Rule
 from initaudit.formats.onnx.schema import FLOAT_TYPES
 from initaudit.formats.onnx.step import Step
 from initaudit.formats.onnx.values import Shape, Value
-from initaudit.model.graph import Op
+from initaudit.model import ops
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 #: By domain and op type.
@@ -59,7 +59,7 @@ def results(step: Step, rule: Rule) -> list[Value]:
     if len(names) == 1:
         return [first]
     if op_type in ("TopK", "MaxPool", "Dropout"):
-        index = step.emit(Op.INDEX, nodes)
+        index = step.emit(ops.Index(), nodes)
         return [first, Value(step.shape, node=index, integer=True, dynamic=dynamic)]
     state = shapes.attempt(shapes.final_state, step) if op_type in ("LSTM", "GRU", "RNN") else None
     return [first, Value(state, node=nodes, dynamic=dynamic)]
@@ -87,4 +87,4 @@ def _index(step: Step, given: list[Value]) -> int:
     sources = {value.node: value for value in given if value.dynamic and value.node is not None}
     if len(sources) == 1 and (only := next(iter(sources.items())))[1].integer:
         return only[0]
-    return step.emit(Op.INDEX, *sources)
+    return step.emit(ops.Index(), *sources)

@@ -22,7 +22,8 @@ from initaudit.formats.onnx.values import (
     stand_in,
 )
 from initaudit.formats.onnx.wire import Field, Message, Reader
-from initaudit.model.graph import Op
+from initaudit.model import ops
+from initaudit.model.graph import Graph, InvalidOpError
 
 _LISTS = ("input", "output", "attribute")
 
@@ -57,7 +58,8 @@ class Walk:
             if entry.get("name", "") not in self.values:  # weights may be listed as inputs too
                 self.values[entry.get("name", "")] = self._input(entry.get("type"))
         outputs = self._body(model["graph"], scope)
-        self.shared.graph.outputs = [v.node for v in outputs if v and v.node is not None]
+        returned = [value.node for value in outputs if value and value.node is not None]
+        self.graph = Graph(self.shared.emitter.nodes, returned)
 
     def _declared(self, place: Field | None) -> tuple[Shape | None, bool]:
         """The shape of a ``TypeProto``, and whether it is of integers."""
@@ -76,8 +78,7 @@ class Walk:
 
     def _input(self, place: Field | None) -> Value:
         shape, integer = self._declared(place)
-        attrs: dict[str, Any] = {"integer": True} if integer else {}
-        node = self.shared.graph.add(Op.INPUT, shape=known_shape(shape), **attrs)
+        node = self.shared.emitter.add(ops.Input(), shape=known_shape(shape))
         return Value(shape, node=node, integer=integer, dynamic=True)
 
     def _enter(self, graph: Message, outer: Scope) -> Scope:
@@ -101,7 +102,7 @@ class Walk:
             try:
                 outputs = self._node(node, inputs, scope)
             except shapes.FAILURES as error:
-                cause = f": {error}" if type(error) is ValueError else ""
+                cause = f": {error}" if type(error) in (ValueError, InvalidOpError) else ""
                 what = f"{node.get('op_type', '')[:80]!r} node {node.get('name', '')[:200]!r}"
                 raise self._reader.file.error(f"has an invalid {what}{cause}") from None
             for slot, name in enumerate(names):
@@ -180,7 +181,7 @@ class Walk:
             ]
             outputs = self._subgraph(step, name, scope, inputs)
             ends += [value.node for value in outputs if value and value.node is not None]
-        return Value(node=step.emit(Op.OPAQUE, *ends, name=step.op_type), dynamic=True)
+        return Value(node=step.emit(ops.Opaque(step.op_type), *ends), dynamic=True)
 
     def _call(self, step: Step, function: Message, scope: Scope) -> list[Value | None]:
         values: dict[str, Value | None] = dict.fromkeys(function.get("input", ()))
@@ -224,7 +225,7 @@ class Walk:
                     choice.inputs[slot] = value = value.passed_on()
                     value.site = Site({}, slot)
             node = choice.emit(
-                Op.INDEX if first.integer else Op.SELECT, choice.data(0), choice.data(1)
+                ops.Index() if first.integer else ops.Select(), choice.data(0), choice.data(1)
             )
             dynamic = first.dynamic or second.dynamic
             results.append(Value(choice.shape, node=node, integer=first.integer, dynamic=dynamic))
@@ -240,7 +241,7 @@ class Walk:
             offset = len(step.inputs) - len(inputs)
             for slot in range(len(inputs))[-step.integer("num_scan_inputs") :]:
                 whole = step.value(slot + offset)
-                node = step.side(Op.SLICE, step.data(slot + offset))
+                node = step.add(ops.Slice(), step.data(slot + offset))
                 inputs[slot] = Value(node=node, integer=whole.integer, dynamic=whole.dynamic)
         outputs = self._subgraph(step, "body", scope, inputs)[step.op_type == "Loop" :]
         return [v and Value(node=v.node, integer=v.integer, dynamic=v.dynamic) for v in outputs]

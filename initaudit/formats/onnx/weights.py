@@ -34,20 +34,7 @@ class Use(NamedTuple):
 def sample(tensor: Tensor) -> Array:
     """The first values, without those that only repeat."""
     once = tensor.unexpanded()
-    count = min(once.size, SAMPLE)
-    return next(once.chunks(0, count, count)).astype(np.float64) if count else np.zeros(1)
-
-
-def describe(tensor: Tensor) -> dict[str, float]:
-    """The attributes of a ``CONSTANT`` node."""
-    return describe_values(sample(tensor))
-
-
-def describe_values(values: Array) -> dict[str, float]:
-    if values.size and (values == values.flat[0]).all():
-        return {"value": float(values.flat[0])}
-    finite = values[np.isfinite(values)]
-    return {"mean": float(finite.mean()), "std": float(finite.std())} if finite.size else {}
+    return once.first(SAMPLE).astype(np.float64) if once.size else np.zeros(1)
 
 
 def _is_mask(values: Array, folded: bool) -> bool:

@@ -8,37 +8,30 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from initaudit.formats.aten.builder import Builder, Value, summarize
+from initaudit.formats.aten.builder import Builder, Value
 from initaudit.formats.aten.moves import VIEWS
 from initaudit.formats.aten.translate import canonical, translate
 from initaudit.formats.pt2.program import (
     ATEN,
     SCALAR_TYPES,
+    Instruction,
     Interpreter,
     Json,
     Payload,
     Program,
-    Step,
     module_stack,
 )
 from initaudit.formats.weights import META, Unread, is_weight, stored_as
-from initaudit.model.graph import Graph, Node, Op
+from initaudit.model import ops
+from initaudit.model.graph import Graph
 from initaudit.model.network import Model, Module
 
 #: Values of a constant that its mean and std are taken from.
 CONSTANT_SAMPLE = 1 << 16
-#: Attributes of our nodes that are copied from an op's arguments.
-NUMBERS = ("eps", "p", "scale", "padding_idx", "shuffle", "axis")
 
 
 def _is_float(dtype: str) -> bool:
     return "float" in dtype or "complex" in dtype
-
-
-def _describe(payload: Payload, attrs: dict[str, Any]) -> None:
-    tensor = payload.tensor() if payload.data and payload.data.size else None
-    if tensor is not None and tensor.size:
-        attrs.update(summarize(next(tensor.chunks(0, tensor.size, CONSTANT_SAMPLE))))
 
 
 class _Translator(Interpreter):
@@ -64,35 +57,41 @@ class _Translator(Interpreter):
                 value.shape, value.learned = tensors[key].shape, True
                 value.names = tied[tensors[key].identity]
             elif key in program.constants:
-                value.describe = partial(_describe, program.constants[key])
+                value.describe = partial(self._describe, program.constants[key])
         returned = self.run(program.graph, known, program.outputs())
         outputs = [value for value in returned if isinstance(value, Value)]
-        builder.finish([value for value in outputs if value.floating] or outputs)
-        return builder.graph
+        return builder.finish([value for value in outputs if value.floating] or outputs)
 
-    def apply(self, step: Step) -> Sequence[Any]:
-        if stack := module_stack(step.node):
+    def _describe(self, payload: Payload, node: int) -> None:
+        tensor = payload.tensor() if payload.data and payload.data.size else None
+        if tensor is not None and tensor.size:
+            self._builder.describe(node, ops.Constant.of(tensor.first(CONSTANT_SAMPLE)))
+
+    def apply(self, instruction: Instruction) -> Sequence[Any]:
+        if stack := module_stack(instruction.node):
             self._builder.module = stack[-1][0]
             for path, kind in stack:
                 self._model.modules.setdefault(path, Module(kind, {}))
-        if ".higher_order.wrap_with_" in step.target:
-            at = next(i for i, arg in enumerate(step.args) if isinstance(arg, dict))
-            return self.call(step.args[at], step.args[at + 1 :])
-        if step.target.endswith(".higher_order.cond"):
-            branches = [self.call(graph, step.args[3]) for graph in step.args[1:3]]
+        if ".higher_order.wrap_with_" in instruction.target:
+            at = next(i for i, arg in enumerate(instruction.args) if isinstance(arg, dict))
+            return self.call(instruction.args[at], instruction.args[at + 1 :])
+        if instruction.target.endswith(".higher_order.cond"):
+            branches = [self.call(graph, instruction.args[3]) for graph in instruction.args[1:3]]
             return [self._either(*pair) for pair in zip(*branches, strict=True)]
-        if not any(meta for _, meta in step.results):
+        if not any(meta for _, meta in instruction.results):
             return ()  # a size: its value in the example is looked up where it is used
-        values = [self._value(meta) if meta else Value((), False) for _, meta in step.results]
-        name, in_place = step.target.removeprefix("torch.ops."), False
-        if step.target.startswith(ATEN):
+        values = [
+            self._value(meta) if meta else Value((), False) for _, meta in instruction.results
+        ]
+        name, in_place = instruction.target.removeprefix("torch.ops."), False
+        if instruction.target.startswith(ATEN):
             name, in_place = canonical(name.split(".")[1])
-        translate(self._builder, name, step.args, step.kwargs, values)
-        if in_place and isinstance(step.args[0], Value):
-            self._builder.overwrite(step.args[0], values[0])
-            return step.args[:1]
+        translate(self._builder, name, instruction.args, instruction.kwargs, values)
+        if in_place and isinstance(instruction.args[0], Value):
+            self._builder.overwrite(instruction.args[0], values[0])
+            return instruction.args[:1]
         for value in values if name in VIEWS else ():
-            value.view_of(step.args[0])
+            value.view_of(instruction.args[0])
         return values
 
     def _either(self, first: Any, second: Any) -> Any:
@@ -100,27 +99,12 @@ class _Translator(Interpreter):
             return first
         result, builder = Value(first.shape), self._builder
         nodes = builder.node(first), builder.node(second)
-        result.node = builder.add(Op.SELECT, *nodes, shape=first.shape)
+        result.node = builder.add(ops.Select(), *nodes, shape=first.shape)
         result.varies, result.learned = (
             first.varies or second.varies,
             first.learned or second.learned,
         )
         return result
-
-
-def _check_settings(node: Node) -> None:
-    """A live call with impossible settings fails in torch. In a file, nothing has tried them."""
-    attrs = node.attrs
-    numbers = (*(attrs.get(name, 0) for name in NUMBERS), *attrs.get("params", ()))
-    if not all(isinstance(number, int | float) for number in numbers):
-        raise ValueError("not a number")
-    if node.op is not Op.CONV:
-        return
-    counts = (attrs["groups"], *attrs["stride"], *attrs["dilation"])
-    if not all(type(n) is int and 0 <= n < 1 << 63 for n in (*counts, *attrs["padding"])):
-        raise ValueError("not a count")
-    if 0 in counts or len({len(attrs[name]) for name in ("stride", "dilation", "padding")}) > 1:
-        raise ValueError("not a window")
 
 
 def read(path: Path) -> Model:
@@ -137,6 +121,4 @@ def read(path: Path) -> Model:
             elif is_weight(key, unread := Unread(stored_as(payload.dtype), len(payload.shape))):
                 model.unread[key] = unread.reason
         model.graph = _Translator(program, model).build()
-        for node in model.graph.nodes:
-            _check_settings(node)
     return model

@@ -128,7 +128,7 @@ def module_stack(node: Json) -> list[tuple[str, str]]:
     return [(e[1], e[2].rpartition(".")[2]) for e in entries if len(e) == 3 and "." in e[2]]
 
 
-class Step(NamedTuple):
+class Instruction(NamedTuple):
     """One node, with its arguments looked up."""
 
     target: str
@@ -153,11 +153,11 @@ class Interpreter(ABC):
 
     def __init__(self, program: Program) -> None:
         self.program = program
-        self._steps = 0
+        self._count = 0
 
     @abstractmethod
-    def apply(self, step: Step) -> Sequence[Any]:
-        """The step's results."""
+    def apply(self, instruction: Instruction) -> Sequence[Any]:
+        """The instruction's results."""
 
     def literal(self, kind: str, value: Any) -> Any:
         """An argument that is no tensor and no number: a type, a layout, a device."""
@@ -184,7 +184,7 @@ class Interpreter(ABC):
             return float(value) if kind == "as_float" else list(map(float, value))
         return value["graph"] if kind == "as_graph" else self.literal(kind, value)
 
-    def _step(self, node: Json, graph: Json, known: dict[str, Any]) -> Step:
+    def _instruction(self, node: Json, graph: Json, known: dict[str, Any]) -> Instruction:
         target, args, kwargs = node["target"], [], {}
         for given in node["inputs"]:
             value = self._argument(given["arg"], graph, known)
@@ -196,17 +196,21 @@ class Interpreter(ABC):
         if target == f"{ATEN}_native_batch_norm_legit_no_training.default":
             target, args = f"{ATEN}native_batch_norm.default", [*args[:5], True, *args[5:]]
         results = [(name, graph["tensor_values"].get(name)) for name in _names(node["outputs"])]
-        return Step(target, args, kwargs, results, node)
+        return Instruction(target, args, kwargs, results, node)
 
     def run(self, graph: Json, known: dict[str, Any], outputs: Sequence[Json]) -> list[Any]:
         """``known`` holds the graph's inputs by name."""
-        self._steps += len(graph["nodes"])
-        limits.GRAPH_NODES.check(self._steps, self.program.file.path)
+        self._count += len(graph["nodes"])
+        limits.GRAPH_NODES.check(self._count, self.program.file.path)
         for node in graph["nodes"]:
             if node["outputs"] and "._assert" not in node["target"]:
-                step = self._step(node, graph, known)
+                instruction = self._instruction(node, graph, known)
                 known.update(
-                    zip((name or "" for name, _ in step.results), self.apply(step), strict=False)
+                    zip(
+                        (name or "" for name, _ in instruction.results),
+                        self.apply(instruction),
+                        strict=False,
+                    )
                 )
         return [self._argument(output, graph, known) for output in outputs]
 

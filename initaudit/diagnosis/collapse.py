@@ -8,7 +8,7 @@ from functools import partial
 from itertools import pairwise
 
 from initaudit.analysis.ranks import LOW_SHARE
-from initaudit.training.readings import Alert, Reading
+from initaudit.diagnosis.readings import Alert, Reading
 
 #: A rank keeps falling if it lost this share at each of so many readings in a row. A batch's
 #: rank varies by a few percent from one batch to the next; a weight's has no such noise.

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import keyword
-import math
 import re
-from collections.abc import Iterable
+import textwrap
+from collections.abc import Iterable, Sequence
 from itertools import groupby, pairwise
 
 from initaudit.analysis.facts import Facts
-from initaudit.analysis.schemes import RELU_GAIN
-from initaudit.lint.repairs import STEP_SIZES, Repair
-from initaudit.lint.stored_repairs import on_stored
+from initaudit.analysis.layers import Kind
+from initaudit.repair.actions import Repair
+from initaudit.repair.stored import on_stored
 
 #: From this many tensors with the same call on, one loop names them all.
 LOOP_FROM = 4
@@ -39,50 +39,16 @@ def _access(key: str) -> str:
 
 def _call(facts: Facts, repair: Repair) -> str:
     """The call, with ``{}`` for the tensor."""
-    action, value, target = repair.action, repair.value, "{}"
-    layer = facts.layer_named.get(repair.tensor)
+    target, layer = "{}", facts.layer_named.get(repair.tensor)
     # An exporter may have transposed the weight; torch's own is (out, in).
-    exported = (
-        layer is not None and layer.inputs_first and repair.tensor in facts.model.source_names
-    )
+    exported = bool(layer and layer.inputs_first and repair.tensor in facts.model.source_names)
     if repair.region:
-        axis = 0 if exported else repair.region.axis
-        _, start, stop = repair.region
-        target += f"[{':, ' * axis}{start}{f':{stop}' if stop > start + 1 else ''}]"
-    if action == "fill":
-        named = {0: "zeros_", 1: "ones_"}.get(value)  # type: ignore[call-overload]
-        return (
-            f"nn.init.{named}({target})" if named else f"nn.init.constant_({target}, {value:.7g})"
-        )
-    if action == "step_sizes":
-        low, high = (math.log(step) for step in STEP_SIZES)
-        return f"{target}.data.uniform_({low:.4g}, {high:.4g}).exp_().expm1_().log_()"
-    if action == "rescale" and not value:
-        return f"{target}.data.mul_({repair.parameter:.4g})"
-    if action == "orthogonal":
-        return f"nn.init.orthogonal_({target}, gain={value:.4g})"
-    if action == "delta":
-        return f"delta_orthogonal_({target}, gain={value:.4g}, groups={repair.parameter:.0f})"
-    if action == "isometric":
-        return f"isometric_({target}, gain={value:.4g}, tau={repair.parameter:.4g})"
-    if action == "truncated":
-        return (
-            f"nn.init.trunc_normal_({target}, std={value:.4g}, a={-2 * value:.4g}, "
-            f"b={2 * value:.4g})"
-        )
-    form = "uniform" if action == "uniform" else "normal"
-    if layer and layer.kind != "embedding" and (exported or not layer.inputs_first):
-        gain = value * math.sqrt(layer.fan_in)
-        for name, known in (("relu", RELU_GAIN), ("linear", 1.0)):
-            if math.isclose(gain, known, rel_tol=2e-3) and (
-                layer.taps > 1 or len(layer.tensor.shape) == 2
-            ):
-                return f"nn.init.kaiming_{form}_({target}, nonlinearity={name!r})"
-    if form == "uniform":
-        return (
-            f"nn.init.uniform_({target}, {-value * math.sqrt(3):.4g}, {value * math.sqrt(3):.4g})"
-        )
-    return f"nn.init.normal_({target}, std={value:.4g})"
+        axis, start, stop = repair.region
+        target += f"[{':, ' * (0 if exported else axis)}{start}{f':{stop}' * (stop > start + 1)}]"
+    if not layer or layer.kind is Kind.EMBEDDING or layer.inputs_first != exported:
+        return repair.action.code(target, None)
+    plain = layer.taps > 1 or len(layer.tensor.shape) == 2
+    return repair.action.code(target, layer.fan_in if plain else None)
 
 
 def _ranges(numbers: list[int]) -> str:
@@ -124,3 +90,12 @@ def suggest(facts: Facts, repairs: Iterable[Repair]) -> str:
         loop = _loop(call, keys)
         lines += [loop] if loop else [call.format(_access(key)) for key in keys]
     return "\n".join(lines)
+
+
+def as_function(rounds: Sequence[tuple[Facts, list[Repair]]]) -> str:
+    """A module that defines ``initialize(model)``, which makes these repairs."""
+    helpers = sorted({repair.action.helper for _, repairs in rounds for repair in repairs} - {""})
+    lines = [*(suggest(facts, repairs) for facts, repairs in rounds if repairs), "return model"]
+    body = textwrap.indent("\n".join(filter(None, lines)), "    ")
+    function = f"\n@torch.no_grad()\ndef initialize(model):\n{body}\n"
+    return "\n".join(["import torch\nfrom torch import nn\n", *helpers, function])

@@ -1,0 +1,30 @@
+"""The size that a healthy weight has in a given place."""
+
+from __future__ import annotations
+
+import math
+
+from initaudit.analysis.facts import Facts
+from initaudit.analysis.layers import Kind, Layer, Role
+from initaudit.analysis.schemes import expected_std
+
+#: For tied tables, and tensors whose place in the network is unknown (Radford et al. 2018).
+MODEST_STD = 0.02
+
+
+def healthy_std(facts: Facts, layer: Layer) -> float:
+    """The std that brings the layer's output, and a residual stream's sum, to unit size."""
+    if layer.declared_gain is not None:
+        return expected_std(layer)
+    if layer.kind is Kind.EMBEDDING:
+        if layer.multiplier > 1:
+            return 1 / layer.multiplier
+        if facts.tied_head(layer):
+            # A token's own logit grows with the width, not with its root.
+            return min(MODEST_STD, 1 / math.sqrt(layer.fan_out))
+        return 1 / math.sqrt(layer.fan_out) if facts.attentions else 1.0
+    if layer.role is Role.ADAPTER and layer.ahead.ends is not None:
+        return 0.0
+    if layer.role is Role.BRANCH_END and not layer.ahead.norm:
+        return 1 / math.sqrt(layer.fan_in * facts.topology.depth) / layer.multiplier
+    return expected_std(layer)

@@ -1,0 +1,77 @@
+"""Holds findings to what the file really says.
+
+A guess can raise a warning, worded as a condition. It raises an error, or allows a repair, only
+if the finding stands when that guess is made the other way too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from initaudit.analysis.facts import Facts
+from initaudit.analysis.healthy import healthy_std
+from initaudit.analysis.layers import Layer
+from initaudit.lint.findings import Finding, Severity
+from initaudit.model.guesses import Guess
+from initaudit.model.ops import Source
+from initaudit.repair.actions import Normal, Rescale
+
+#: Layers with this gain or more were drawn to carry a signal by themselves: Xavier's and LeCun's
+#: is 1, and torch's default 0.58. As branches, a deep list of them would explode.
+CHAIN_GAIN = 0.5**0.5
+
+#: The findings of some rules, with one guess made the other way.
+Rerun = Callable[[Guess, set[str]], Iterable[Finding]]
+
+
+def rests_on_guess(layer: Layer) -> bool:
+    """Whether the size that it should have depends on an assumed activation."""
+    assumed = layer.activation_source is Source.ASSUMED and layer.activation.slope is None
+    return assumed and not layer.ahead.norm and layer.declared_gain is None
+
+
+def _needs_activation(facts: Facts, finding: Finding) -> bool:
+    """Whether a repair takes its size from the assumed activation."""
+    return any(
+        layer and rests_on_guess(layer) and action.std == healthy_std(facts, layer)
+        for layer, action in ((facts.layer_named.get(r.tensor), r.action) for r in finding.repairs)
+        if isinstance(action, Normal | Rescale) and finding.rule != "recipe-mismatch"
+    )
+
+
+def _could_be_otherwise(facts: Facts, guess: Guess) -> bool:
+    if guess is not Guess.PLAIN_LIST:
+        return True
+    square = [layer for layer in facts.layers if layer.fan_in == layer.fan_out]
+    return 2 * sum(layer.gain < CHAIN_GAIN for layer in square) > len(square)
+
+
+def _under(finding: Finding, guess: Guess, others: list[Finding]) -> Finding:
+    names = set(finding.tensors)
+    same = [x for x in others if x.rule == finding.rule]
+    same = [x for x in same if not (names and names.isdisjoint(x.tensors))]
+    severity = max((x.severity for x in same), default=Severity.NOTE)
+    if severity >= finding.severity:
+        return finding
+    refusal = f"it holds only if {guess.condition}" if severity is Severity.NOTE else ""
+    return finding._replace(
+        severity=Severity.WARNING,
+        message=f"{finding.message} This holds if {guess.condition}.",
+        unfixable=finding.unfixable or refusal,
+    )
+
+
+def weigh(facts: Facts, findings: list[Finding], rerun: Rerun) -> list[Finding]:
+    """The findings, with those that rest on a guess softened and marked."""
+    rules = {finding.rule for finding in findings if finding.severity > Severity.NOTE}
+    for guess in Guess if rules else ():
+        if guess in facts.guesses.made and _could_be_otherwise(facts, guess):
+            others = list(rerun(guess, rules))
+            findings = [_under(finding, guess, others) for finding in findings]
+    if Guess.ACTIVATION not in facts.guesses.made:
+        return findings
+    reason = f"the repair assumes that {Guess.ACTIVATION.condition}"
+    return [
+        f._replace(unfixable=f.unfixable or reason) if _needs_activation(facts, f) else f
+        for f in findings
+    ]

@@ -1,0 +1,1 @@
+"""Repairs as data: their values, their source code and their description."""
