@@ -40,6 +40,8 @@ from initaudit.diagnosis.suspects import Cause
 from initaudit.lint.rule import PATTERN, WARNING, Audit, Outcomes, count, span
 
 THRESHOLDS = {"zero_share": 0.1}
+#: A shorter tensor holds a few factors with jobs of their own, and not one for each channel.
+SHORTEST = 8
 
 
 def _defect(audit: Audit, name: str) -> str:
@@ -47,9 +49,13 @@ def _defect(audit: Audit, name: str) -> str:
     if vector.offset:
         doubled = vector.offset == 1 and stats.constant and stats.mean == 1
         return "is 1, and the norm adds 1 more, so every such norm doubles its output" * doubled
-    if audit.facts.topology.ahead[vector.node].ends is not None or stats.constant:
+    if (
+        audit.facts.topology.ahead[vector.node].ends is not None
+        or stats.constant
+        or stats.size < SHORTEST
+    ):
         return ""
-    if abs(stats.mean) < stats.std / 2 and stats.size >= 8:
+    if abs(stats.mean) < stats.std / 2:
         return "is drawn around 0 instead of 1, so channels are suppressed and flipped at random"
     if stats.sample.zero_share >= audit.threshold("zero_share"):
         return "is 0 instead of 1 in many channels, so those are silent"

@@ -48,7 +48,8 @@ class Fault(NamedTuple):
     initial: bool
     #: Whether it is certain, large and lasting enough that the network will not train.
     fatal: bool
-    #: Whether it lies nearer to the limit for an error than to that for a warning.
+    #: Whether the symptom alone should fail a model: it lies nearer to the limit for an error than
+    #: to that for a warning or, without a cause, rests on no guess.
     severe: bool
     #: A sentence that gives the measure and the consequence.
     effect: str
@@ -170,8 +171,8 @@ class _Search:
         cause = self._cause(groups, found)
         names = groups[cause] if cause else []
         initial = all(map(self._is_initial, names)) if cause else facts.state is State.FRESH
-        trusted = cause or not (self._cured or facts.rebuilt or facts.doubts[node])
-        # What training has shaped, or a guessed graph, is only reported beyond all doubt.
+        trusted = cause or not (self._cured or facts.doubts[node])
+        # What training has shaped, or an unknown op, is only reported beyond all doubt.
         if found < error and not (initial and trusted):
             return None
         fatal = bool(cause and found >= error and self._is_certain(cause, names, node))
@@ -180,7 +181,9 @@ class _Search:
             effect += " A skip connection that the file does not show would help; --model tells."
         if symptom is Symptom.VANISHES and cause is Cause.WEIGHTS:
             others = accomplices(facts, names, node, self._cured | healthy_moments(facts, names))
-        severe = found >= min(math.sqrt(warning * error), error)
+        # With no tensor to blame, a wrong guess about the graph is the likelier cause.
+        guessed = not cause and (facts.guesses.made or facts.guesses.unconnected)
+        severe = found >= min(math.sqrt(warning * error), error) if cause else not guessed
         return Fault(symptom, cause, names, others, initial, fatal, severe, effect)
 
 

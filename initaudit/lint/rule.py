@@ -152,7 +152,8 @@ class Audit:
                 continue
             if fault.cause is None:
                 message = f"{fault.effect} No tensor is to blame: the architecture needs {remedy}."
-                yield self.finding(WARNING, (), message, (), "the architecture causes it")
+                severity = WARNING if fault.severe else NOTE
+                yield self.finding(severity, (), message, (), "the architecture causes it")
             elif fault.cause is Cause.EMBEDDINGS:
                 stds = span(self.facts.stats[name].std for name in fault.tensors)
                 yield self.blaming(

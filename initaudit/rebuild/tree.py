@@ -201,7 +201,8 @@ def _mark_rows(unit: Unit) -> list[tuple[Unit, Shape]]:
                 rows[-1].append(child)
             else:
                 rows.append([])
-        for member in (member for row in rows if len(row) >= SHORTEST_ROW for member in row):
+        row = max(rows, key=len)
+        for member in row if len(row) >= max(SHORTEST_ROW, sum(map(len, rows)) / 2) else ():
             member.in_row, inner = True, held[member][0][0]
             while inner.parent is not None and inner is not unit:
                 inner.word, inner = inner.word and "layer", inner.parent
