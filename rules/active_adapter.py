@@ -38,12 +38,7 @@ nn.init.zeros_(model.up.weight)
 Hu et al. 2021, LoRA, section 4.1.
 """
 
-from __future__ import annotations
-
-from initaudit.analysis.layers import (
-    Role,
-    State,
-)
+from initaudit.analysis.layers import Role, State
 from initaudit.lint.rule import ORIGIN, WARNING, Audit, Outcomes, count, span
 
 EXPLAINS = ORIGIN

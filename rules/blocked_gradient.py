@@ -34,14 +34,8 @@ nn.init.kaiming_normal_(model[2].weight, nonlinearity="relu")
 Zhang et al. 2019, Fixup Initialization; Hu et al. 2021, LoRA.
 """
 
-from __future__ import annotations
-
 from initaudit.analysis.facts import Facts
-from initaudit.analysis.layers import (
-    Kind,
-    State,
-    VectorRole,
-)
+from initaudit.analysis.layers import Kind, State, VectorRole
 from initaudit.diagnosis.zeros import never_trained, sees_input
 from initaudit.lint.rule import ERROR, PATTERN, WARNING, Audit, Outcomes, count
 

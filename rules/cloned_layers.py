@@ -30,13 +30,9 @@ nn.init.kaiming_normal_(model[2].weight, nonlinearity="relu")
 The warning in the documentation of `nn.TransformerEncoder`.
 """
 
-from __future__ import annotations
-
 import re
 
-from initaudit.analysis.layers import (
-    Layer,
-)
+from initaudit.analysis.layers import Layer
 from initaudit.lint.rule import PATTERN, WARNING, Audit, Outcomes, count
 
 EXPLAINS = PATTERN

@@ -30,23 +30,9 @@ nn.init.kaiming_normal_(model[2].weight, nonlinearity="relu")
 Goodfellow et al. 2016, Deep Learning, section 8.4.
 """
 
-from __future__ import annotations
-
 from initaudit.analysis.facts import Facts
-from initaudit.analysis.layers import (
-    Layer,
-    Role,
-    State,
-)
-from initaudit.lint.rule import (
-    ERROR,
-    PATTERN,
-    WARNING,
-    Audit,
-    Outcomes,
-    count,
-    span,
-)
+from initaudit.analysis.layers import Layer, Role, State
+from initaudit.lint.rule import ERROR, PATTERN, WARNING, Audit, Outcomes, count, span
 
 EXPLAINS = PATTERN
 

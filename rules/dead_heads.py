@@ -33,13 +33,7 @@ nn.init.xavier_uniform_(model.self_attn.in_proj_weight)
 Vaswani et al. 2017, equation 1.
 """
 
-from __future__ import annotations
-
-from initaudit.analysis.layers import (
-    Layer,
-    Role,
-    State,
-)
+from initaudit.analysis.layers import Layer, Role, State
 from initaudit.lint.rule import PATTERN, WARNING, Audit, Outcomes, count
 from initaudit.model import ops
 

@@ -31,23 +31,10 @@ nn.init.kaiming_normal_(model[2].weight, nonlinearity="relu")
 Lu et al. 2019, Dying ReLU and Initialization.
 """
 
-from __future__ import annotations
-
-from initaudit.analysis.layers import (
-    Layer,
-    Role,
-)
+from initaudit.analysis.layers import Layer, Role
 from initaudit.analysis.reparametrized import Pruned
 from initaudit.analysis.schemes import rectifies
-from initaudit.lint.rule import (
-    NOTE,
-    PATTERN,
-    WARNING,
-    Audit,
-    Outcomes,
-    count,
-    span,
-)
+from initaudit.lint.rule import NOTE, PATTERN, WARNING, Audit, Outcomes, count, span
 
 EXPLAINS = PATTERN
 #: A healthy deep network has up to half of its units off on a batch.

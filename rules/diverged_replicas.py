@@ -29,8 +29,6 @@ replica = model.state_dict()
 Li et al. 2020, PyTorch Distributed, section 3.
 """
 
-from __future__ import annotations
-
 from initaudit.lint.remedies import reset
 from initaudit.lint.rule import ERROR, ORIGIN, Audit, Outcomes, count
 

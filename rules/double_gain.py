@@ -31,14 +31,10 @@ nn.init.kaiming_normal_(model[2].weight, nonlinearity="relu")
 He et al. 2015, equation 10.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 
-from initaudit.analysis.layers import (
-    Layer,
-)
+from initaudit.analysis.layers import Layer
 from initaudit.analysis.schemes import RELU_GAIN, rectifies
 from initaudit.diagnosis.mistakes import mistaken
 from initaudit.lint.rule import Audit, Outcomes

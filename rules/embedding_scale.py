@@ -41,15 +41,9 @@ nn.init.normal_(model.embed.weight, std=0.02)
 Press and Wolf 2017; Vaswani et al. 2017, section 3.4.
 """
 
-from __future__ import annotations
-
 from initaudit.analysis.facts import Facts
 from initaudit.analysis.healthy import healthy_std
-from initaudit.analysis.layers import (
-    Kind,
-    Layer,
-    Role,
-)
+from initaudit.analysis.layers import Kind, Layer, Role
 from initaudit.lint.remedies import rescale
 from initaudit.lint.rule import PATTERN, WARNING, Audit, Outcomes
 

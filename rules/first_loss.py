@@ -30,14 +30,9 @@ nn.init.normal_(model[2].weight, std=0.02)
 Lin et al. 2017, section 4.1.
 """
 
-from __future__ import annotations
-
 import math
 
-from initaudit.analysis.layers import (
-    INITIAL,
-    Role,
-)
+from initaudit.analysis.layers import INITIAL, Role
 from initaudit.lint.remedies import rescale, rescale_to_health
 from initaudit.lint.rule import NOTE, WARNING, Audit, Outcomes
 

@@ -31,20 +31,10 @@ model.bias_hh_l1.data[32:64] = 1
 Jozefowicz et al. 2015; Gers et al. 2000.
 """
 
-from __future__ import annotations
-
 from initaudit.analysis.facts import Facts
 from initaudit.analysis.gates import forget_gates
 from initaudit.lint.remedies import set_forget_gates
-from initaudit.lint.rule import (
-    NOTE,
-    PATTERN,
-    WARNING,
-    Audit,
-    Outcomes,
-    count,
-    span,
-)
+from initaudit.lint.rule import NOTE, PATTERN, WARNING, Audit, Outcomes, count, span
 
 EXPLAINS = PATTERN
 #: The usual bias is 1, or 0.5 in each of torch's two; the default stays well below this.

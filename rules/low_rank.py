@@ -33,26 +33,9 @@ nn.init.kaiming_normal_(model[2].weight, nonlinearity="relu")
 Roy and Vetterli 2007, The effective rank.
 """
 
-from __future__ import annotations
-
 from initaudit.analysis import ranks
-from initaudit.analysis.layers import (
-    INITIAL,
-    Layer,
-    Role,
-    State,
-    Weights,
-)
-from initaudit.lint.rule import (
-    NOTE,
-    PATTERN,
-    SYMPTOM,
-    WARNING,
-    Audit,
-    Outcomes,
-    count,
-    span,
-)
+from initaudit.analysis.layers import INITIAL, Layer, Role, State, Weights
+from initaudit.lint.rule import NOTE, PATTERN, SYMPTOM, WARNING, Audit, Outcomes, count, span
 from initaudit.statistics.distribution import Distribution
 from initaudit.statistics.spectrum import Spectrum
 

@@ -40,13 +40,9 @@ for block in blocks:
 Radford et al. 2019, section 2.3.
 """
 
-from __future__ import annotations
-
 import math
 
-from initaudit.analysis.layers import (
-    Role,
-)
+from initaudit.analysis.layers import Role
 from initaudit.analysis.schemes import COMMON_STDS, near
 from initaudit.lint.remedies import rescale
 from initaudit.lint.rule import WARNING, Audit, Outcomes, count

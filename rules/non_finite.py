@@ -29,8 +29,6 @@ nn.init.kaiming_normal_(model[2].weight, nonlinearity="relu")
 IEEE 754 arithmetic.
 """
 
-from __future__ import annotations
-
 from initaudit.lint.rule import ERROR, Audit, Outcomes, count
 
 

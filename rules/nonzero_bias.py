@@ -33,24 +33,12 @@ for index in (0, 2, 4):
 Goodfellow et al. 2016, Deep Learning, section 8.4; Schoenholz et al. 2017.
 """
 
-from __future__ import annotations
-
 from initaudit.analysis.evidence import is_default_bias
 from initaudit.analysis.facts import Facts
 from initaudit.analysis.gates import is_deliberate
-from initaudit.analysis.layers import (
-    Kind,
-    VectorRole,
-)
+from initaudit.analysis.layers import Kind, VectorRole
 from initaudit.diagnosis.suspects import Cause
-from initaudit.lint.rule import (
-    NOTE,
-    WARNING,
-    Audit,
-    Outcomes,
-    count,
-    span,
-)
+from initaudit.lint.rule import NOTE, WARNING, Audit, Outcomes, count, span
 from initaudit.model import ops
 
 #: A healthy deep network has up to half of its units off on a batch.

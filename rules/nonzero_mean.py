@@ -31,20 +31,8 @@ Glorot and Bengio 2010, whose variances assume it. The thresholds come from the 
 `benchmarks/quality.py`.
 """
 
-from __future__ import annotations
-
-from initaudit.analysis.layers import (
-    Kind,
-)
-from initaudit.lint.rule import (
-    ERROR,
-    PATTERN,
-    WARNING,
-    Audit,
-    Outcomes,
-    count,
-    span,
-)
+from initaudit.analysis.layers import Kind
+from initaudit.lint.rule import ERROR, PATTERN, WARNING, Audit, Outcomes, count, span
 from initaudit.model.ops import NormKind
 from initaudit.statistics.distribution import Distribution
 

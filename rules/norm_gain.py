@@ -31,11 +31,7 @@ nn.init.ones_(model[1].weight)
 Ioffe and Szegedy 2015; Goyal et al. 2017 for gains that end a branch.
 """
 
-from __future__ import annotations
-
-from initaudit.analysis.layers import (
-    VectorRole,
-)
+from initaudit.analysis.layers import VectorRole
 from initaudit.diagnosis.suspects import Cause
 from initaudit.lint.rule import PATTERN, WARNING, Audit, Outcomes, count, span
 

@@ -31,20 +31,8 @@ nn.init.kaiming_normal_(model[2].weight, nonlinearity="relu")
 The documentation of `torch.nn.init.trunc_normal_`, whose bounds are absolute.
 """
 
-from __future__ import annotations
-
-from initaudit.analysis.layers import (
-    Layer,
-)
-from initaudit.lint.rule import (
-    NOTE,
-    PATTERN,
-    WARNING,
-    Audit,
-    Outcomes,
-    count,
-    span,
-)
+from initaudit.analysis.layers import Layer
+from initaudit.lint.rule import NOTE, PATTERN, WARNING, Audit, Outcomes, count, span
 from initaudit.repair.actions import Normal, Repair
 from initaudit.statistics.distribution import Distribution
 

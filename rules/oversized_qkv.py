@@ -34,26 +34,12 @@ Vaswani et al. 2017, section 3.2.1; Zhai et al. 2023, on attention entropy colla
 come from the training runs of `benchmarks/quality.py`.
 """
 
-from __future__ import annotations
-
 import math
 
-from initaudit.analysis.layers import (
-    ATTENTION_SLOTS,
-    Attention,
-    Layer,
-)
+from initaudit.analysis.layers import ATTENTION_SLOTS, Attention, Layer
 from initaudit.analysis.schemes import tolerance
 from initaudit.lint.remedies import rescale
-from initaudit.lint.rule import (
-    ERROR,
-    NOTE,
-    WARNING,
-    Audit,
-    Outcomes,
-    count,
-    span,
-)
+from initaudit.lint.rule import ERROR, NOTE, WARNING, Audit, Outcomes, count, span
 
 #: At a std of 6 the largest of 16 logits takes nine tenths of the weight.
 THRESHOLDS = {"gain": 1.5, "warning_logit_std": 6.0, "error_logit_std": 200.0, "error_layers": 4}

@@ -31,21 +31,9 @@ nn.init.normal_(model[4].weight, std=0.02)
 Micikevicius et al. 2018, Mixed Precision Training; Micikevicius et al. 2022, FP8 Formats.
 """
 
-from __future__ import annotations
-
-from initaudit.analysis.layers import (
-    INITIAL,
-    State,
-)
+from initaudit.analysis.layers import INITIAL, State
 from initaudit.lint.remedies import rescale_to_health
-from initaudit.lint.rule import (
-    ERROR,
-    WARNING,
-    Audit,
-    Outcomes,
-    count,
-    span,
-)
+from initaudit.lint.rule import ERROR, WARNING, Audit, Outcomes, count, span
 from initaudit.model.dtypes import DTYPES
 
 #: At a std of twice the smallest value, a fifth of normal draws round to zero.

@@ -30,12 +30,7 @@ nn.init.zeros_(model[2].bias)
 Daneshmand et al. 2020; Dong et al. 2021, on attention.
 """
 
-from __future__ import annotations
-
-from initaudit.analysis.layers import (
-    INITIAL,
-    Role,
-)
+from initaudit.analysis.layers import INITIAL, Role
 from initaudit.lint.rule import NOTE, Audit, Outcomes
 
 THRESHOLDS = {"signal_share": 1e-3, "rank_share": 0.05}

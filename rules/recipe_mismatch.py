@@ -34,8 +34,6 @@ nn.init.normal_(model[2].weight, std=0.02)
 The standard error of a sample's std is 1/sqrt(2n) of it for normal values.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 

@@ -30,8 +30,6 @@ nn.init.kaiming_normal_(model[2].weight, nonlinearity="relu")
 Shoeybi et al. 2019, Megatron-LM, appendix B.2.
 """
 
-from __future__ import annotations
-
 from initaudit.diagnosis.shards import splits
 from initaudit.lint.rule import ORIGIN, WARNING, Audit, Outcomes, count
 

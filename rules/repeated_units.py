@@ -30,22 +30,9 @@ nn.init.kaiming_normal_(model[2].weight, nonlinearity="relu")
 Shoeybi et al. 2019, Megatron-LM, appendix B.2; Aitken et al. 2017 for ICNR.
 """
 
-from __future__ import annotations
-
 from initaudit.analysis.facts import Facts
-from initaudit.analysis.layers import (
-    Kind,
-    Layer,
-)
-from initaudit.lint.rule import (
-    ERROR,
-    PATTERN,
-    WARNING,
-    Audit,
-    Outcomes,
-    count,
-    span,
-)
+from initaudit.analysis.layers import Kind, Layer
+from initaudit.lint.rule import ERROR, PATTERN, WARNING, Audit, Outcomes, count, span
 from initaudit.model import ops
 from initaudit.statistics.distribution import Distribution
 

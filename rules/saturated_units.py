@@ -28,11 +28,7 @@ nn.init.xavier_normal_(model[0].weight)
 Glorot and Bengio 2010, section 3.
 """
 
-from __future__ import annotations
-
-from initaudit.analysis.layers import (
-    Kind,
-)
+from initaudit.analysis.layers import Kind
 from initaudit.analysis.schemes import expected_std
 from initaudit.lint.remedies import rescale_to_health
 from initaudit.lint.rule import WARNING, Audit, Outcomes, count, span

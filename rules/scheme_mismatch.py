@@ -35,18 +35,10 @@ for layer in layers:
 He et al. 2015; Glorot and Bengio 2010; Klambauer et al. 2017.
 """
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 
-from initaudit.analysis.layers import (
-    ATTENTION_SLOTS,
-    Kind,
-    Layer,
-    Role,
-    State,
-)
+from initaudit.analysis.layers import ATTENTION_SLOTS, Kind, Layer, Role, State
 from initaudit.analysis.schemes import expected_std, near, suitable_stds
 from initaudit.diagnosis.suspects import Cause
 from initaudit.lint.remedies import rescale_to_health

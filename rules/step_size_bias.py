@@ -38,14 +38,10 @@ model.step.bias.data.uniform_(-6.9, -2.3)
 Gu and Dao 2023, Mamba, section 3.6.
 """
 
-from __future__ import annotations
-
 import math
 
 from initaudit.analysis.gates import sets_step_sizes
-from initaudit.analysis.layers import (
-    VectorRole,
-)
+from initaudit.analysis.layers import VectorRole
 from initaudit.lint.rule import PATTERN, WARNING, Audit, Outcomes, count, span
 from initaudit.repair.actions import STEP_SIZES, Repair, StepSizes
 

@@ -39,14 +39,9 @@ for block in blocks:
 Zhang et al. 2019, Fixup Initialization; Radford et al. 2019.
 """
 
-from __future__ import annotations
-
 from initaudit.analysis.facts import Facts
 from initaudit.analysis.healthy import healthy_std
-from initaudit.analysis.layers import (
-    Layer,
-    Role,
-)
+from initaudit.analysis.layers import Layer, Role
 from initaudit.analysis.schemes import expected_std
 from initaudit.diagnosis.suspects import Cause
 from initaudit.lint.remedies import rescale_to_health

@@ -33,13 +33,8 @@ model.load_state_dict(trained)
 The documentation of `load_state_dict`, on `strict=False`.
 """
 
-from __future__ import annotations
-
 from initaudit.analysis.facts import Facts
-from initaudit.analysis.layers import (
-    Role,
-    State,
-)
+from initaudit.analysis.layers import Role, State
 from initaudit.lint.rule import ORIGIN, WARNING, Audit, Outcomes, count
 
 EXPLAINS = ORIGIN

@@ -31,13 +31,7 @@ model[0].weight.data[-8:] = model[0].weight.data[:-8].mean(0)
 Hewitt 2021, Initializing New Word Embeddings for Pretrained Language Models.
 """
 
-from __future__ import annotations
-
-from initaudit.analysis.layers import (
-    INITIAL,
-    Role,
-    State,
-)
+from initaudit.analysis.layers import INITIAL, Role, State
 from initaudit.lint.rule import PATTERN, WARNING, Audit, Outcomes
 
 EXPLAINS = PATTERN

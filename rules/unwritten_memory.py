@@ -31,11 +31,7 @@ nn.init.kaiming_normal_(model[2].weight, nonlinearity="relu")
 The documentation of `torch.empty` and `torch.nn.utils.skip_init`.
 """
 
-from __future__ import annotations
-
-from initaudit.analysis.layers import (
-    State,
-)
+from initaudit.analysis.layers import State
 from initaudit.lint.rule import ERROR, PATTERN, Audit, Outcomes, count
 from initaudit.statistics.distribution import ABSURD, Distribution, is_garbage
 

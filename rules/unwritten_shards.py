@@ -31,11 +31,7 @@ nn.init.kaiming_normal_(model[2].weight, nonlinearity="relu")
 The documentation of `torch.nn.Module.to_empty`.
 """
 
-from __future__ import annotations
-
-from initaudit.analysis.layers import (
-    Role,
-)
+from initaudit.analysis.layers import Role
 from initaudit.diagnosis.shards import splits
 from initaudit.lint.rule import ERROR, ORIGIN, Audit, Outcomes, count
 from initaudit.statistics.distribution import Distribution

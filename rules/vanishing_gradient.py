@@ -30,12 +30,7 @@ nn.init.kaiming_normal_(model[0].weight)
 Glorot and Bengio 2010, section 4.
 """
 
-from __future__ import annotations
-
-from initaudit.analysis.layers import (
-    INITIAL,
-    Kind,
-)
+from initaudit.analysis.layers import INITIAL, Kind
 from initaudit.lint.rule import NOTE, Audit, Outcomes
 
 THRESHOLDS = {"ratio": 1e-4}

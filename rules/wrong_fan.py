@@ -32,18 +32,12 @@ nn.init.kaiming_normal_(model[0].weight, mode="fan_in")
 He et al. 2015, section 2.2.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from functools import partial
 
 from initaudit.analysis.facts import Facts
-from initaudit.analysis.layers import (
-    Kind,
-    Layer,
-    Role,
-)
+from initaudit.analysis.layers import Kind, Layer, Role
 from initaudit.analysis.schemes import DECLARABLE, RELU_GAIN, near, scheme_std, stored_fans
 from initaudit.diagnosis.mistakes import mistaken
 from initaudit.lint.rule import Audit, Outcomes

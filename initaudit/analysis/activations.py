@@ -1,7 +1,5 @@
 """An activation as a function: which known one it is, and what it does to a Gaussian."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass

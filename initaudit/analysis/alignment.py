@@ -5,8 +5,6 @@ those flips the size of the pair's product has a known mean and variance, and le
 larger.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

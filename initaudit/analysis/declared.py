@@ -1,7 +1,5 @@
 """The states that the user declares with ``--fresh`` and ``--pretrained``."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping
 
 from initaudit.analysis.layers import State

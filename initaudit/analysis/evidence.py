@@ -4,8 +4,6 @@ Training moves every trainable tensor at once. So a matrix that fails the tests 
 bias or gain beside it that has left its initial values, are two independent witnesses.
 """
 
-from __future__ import annotations
-
 import math
 from enum import Enum, auto
 

@@ -1,7 +1,5 @@
 """Everything that the analysis knows about one model."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property

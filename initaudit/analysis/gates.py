@@ -1,7 +1,5 @@
 """Biases with a job of their own: gates, state-space step sizes and a head's prior."""
 
-from __future__ import annotations
-
 import math
 
 from initaudit.analysis.facts import Facts

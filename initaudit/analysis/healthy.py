@@ -1,7 +1,5 @@
 """The size that a healthy weight has in a given place."""
 
-from __future__ import annotations
-
 import math
 
 from initaudit.analysis.facts import Facts

@@ -1,7 +1,5 @@
 """Layers and vectors: a tensor together with its place in the network, its values and its state."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """The steps from a model to its facts. Each step makes its results whole, and changes no input."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Gives each weight its place: its role, the activation that it feeds, and its parts."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping
 from itertools import pairwise

@@ -1,7 +1,5 @@
 """Chooses the matrices whose exact spectrum is worth its cost."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from initaudit.analysis.layers import Weights

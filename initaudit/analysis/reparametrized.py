@@ -1,7 +1,5 @@
 """Folds weight norm, spectral norm and pruning into the weight that the layer really uses."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Iterator, Mapping

@@ -1,7 +1,5 @@
 """The std that each known scheme gives a layer, and the one that suits it."""
 
-from __future__ import annotations
-
 import math
 
 from initaudit.analysis.layers import Kind, Place, Role, Weights

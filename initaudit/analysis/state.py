@@ -4,8 +4,6 @@ A tensor is *fresh* only if an initializer explains it with nothing left over, a
 the model shows training. The rest is *unknown*: it is judged as if fresh, but never repaired.
 """
 
-from __future__ import annotations
-
 import math
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence

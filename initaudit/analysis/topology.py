@@ -1,7 +1,5 @@
 """The lowered graph, with what lies ahead of each node."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple

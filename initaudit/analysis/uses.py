@@ -1,7 +1,5 @@
 """How the lowered graph uses each stored tensor: as which kind of layer, or as which vector."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """Audits each model that the command line names. One that fails does not stop the others."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Iterator, Sequence

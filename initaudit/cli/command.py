@@ -1,7 +1,5 @@
 """From arguments to an exit status, with a sentence and never a traceback for what goes wrong."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import click

@@ -1,7 +1,5 @@
 """The command's options, and which of them go together."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple

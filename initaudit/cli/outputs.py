@@ -1,7 +1,5 @@
 """Writes what a run produced: the report, a baseline, an exported plan. Never over a model."""
 
-from __future__ import annotations
-
 import importlib
 import os
 import shutil

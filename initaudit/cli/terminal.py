@@ -1,7 +1,5 @@
 """The command's two streams: the report on stdout, progress and errors on stderr."""
 
-from __future__ import annotations
-
 import io
 import os
 import sys

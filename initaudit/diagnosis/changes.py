@@ -1,7 +1,5 @@
 """What became of each tensor between two checkpoints."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from enum import StrEnum, auto
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Tells from a run's readings whether it is collapsing."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial

@@ -5,8 +5,6 @@ propagated again, and the group that helps most is the cause. With that group cu
 goes on, so that one fault hides no other.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from functools import cached_property

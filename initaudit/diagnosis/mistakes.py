@@ -1,7 +1,5 @@
 """Finds stds that no scheme explains, but a known mistake in a scheme's formula does."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence

@@ -1,7 +1,5 @@
 """What the monitor measures at one step of training, and what it concludes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 

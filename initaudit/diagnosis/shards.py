@@ -1,7 +1,5 @@
 """Relates a matrix's rows and columns to the shards that ranks hold of it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """The groups of tensors that could be to blame for a symptom, and their healthy moments."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from enum import Enum, auto
 

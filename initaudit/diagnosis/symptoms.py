@@ -1,7 +1,5 @@
 """The three ways in which a signal goes wrong, each with its measure and its limits."""
 
-from __future__ import annotations
-
 import math
 from enum import Enum
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Follows exact zeros through the first steps of training: which of them ever get a gradient."""
 
-from __future__ import annotations
-
 from initaudit.analysis.activations import Elementwise
 from initaudit.analysis.facts import Facts
 from initaudit.analysis.topology import SOURCES

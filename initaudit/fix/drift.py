@@ -4,8 +4,6 @@ The expected std keeps the signal level on average. In a narrow, deep chain one 
 from that, like a random walk (Sussillo and Abbott 2014), so noise is sent through the real weights.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping, Sequence
 

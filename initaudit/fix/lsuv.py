@@ -1,7 +1,5 @@
 """Layer-sequential unit variance (Mishkin and Matas 2016): scale each layer by what it puts out."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Sequence
 

@@ -1,7 +1,5 @@
 """Decides what to change: repairs are applied to a lazy copy, which is audited again."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 

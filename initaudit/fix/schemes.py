@@ -1,7 +1,5 @@
 """The named schemes: for each, the repairs that draw a list of layers anew."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """Model files, read into a ``Model`` and written back, without torch or running their code."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from pathlib import Path
 

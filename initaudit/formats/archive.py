@@ -4,8 +4,6 @@
 checksums that torch may write. The layout is that of PKWARE's APPNOTE.TXT, section 4.3.
 """
 
-from __future__ import annotations
-
 import struct
 from typing import NamedTuple
 

@@ -4,8 +4,6 @@
 ``torch.save`` archive within a ``.distcp`` file.
 """
 
-from __future__ import annotations
-
 import re
 from pathlib import Path
 from typing import Any

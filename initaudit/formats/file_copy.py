@@ -1,7 +1,5 @@
 """The copy of one file in which tensors are overwritten, with its zip checksums kept right."""
 
-from __future__ import annotations
-
 import threading
 import zlib
 from bisect import bisect_left

@@ -1,7 +1,5 @@
 """What a file may ask of a reader. Each limit is well above what real models need."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from initaudit.errors import ReadError

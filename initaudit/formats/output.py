@@ -1,7 +1,5 @@
 """Output that appears whole or not at all, and never in the place of an input."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import tempfile

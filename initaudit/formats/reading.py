@@ -1,7 +1,5 @@
 """From a path to its model: picking the reader, and the checks that hold for every format."""
 
-from __future__ import annotations
-
 import os
 import re
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """Safetensors: a length, a JSON header, then every tensor's bytes with no gap between them."""
 
-from __future__ import annotations
-
 import math
 import re
 from typing import Any

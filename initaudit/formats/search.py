@@ -1,7 +1,5 @@
 """Finding the models among paths: searching folders, and leading a part to its whole."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress

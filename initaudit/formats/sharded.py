@@ -1,7 +1,5 @@
 """Model folders as Hugging Face lays them out: an index, its shards and ``config.json``."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from initaudit.errors import NotAModelError, ReadError

@@ -1,7 +1,5 @@
 """Files that a model names or keeps beside it: shards, external data, ``config.json``."""
 
-from __future__ import annotations
-
 import json
 import os
 from pathlib import Path, PurePosixPath, PureWindowsPath

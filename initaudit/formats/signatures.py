@@ -1,7 +1,5 @@
 """What kind of file this is, by its content. The name only marks a broken safetensors file."""
 
-from __future__ import annotations
-
 import re
 from typing import Literal
 

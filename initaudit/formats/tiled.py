@@ -1,7 +1,5 @@
 """A tensor that is stored as several boxes, each written by another rank."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections import Counter

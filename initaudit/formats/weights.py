@@ -1,7 +1,5 @@
 """Which of a checkpoint's tensors are the model, and which are only saved beside it."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 from functools import cached_property, lru_cache

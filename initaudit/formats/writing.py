@@ -3,8 +3,6 @@
 Nothing is serialized anew, so optimizer state, unknown classes and alignment stay as they are.
 """
 
-from __future__ import annotations
-
 import os
 import threading
 from collections.abc import Iterable, Mapping

@@ -1,7 +1,5 @@
 """Findings that are known already: from a baseline, or from an earlier checkpoint."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 
 from initaudit.lint.findings import Explains, Finding, Severity

@@ -1,7 +1,5 @@
 """Runs the rules on a model's facts, each by itself, and applies the settings to what they find."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """What an audit reports, and how findings with one cause become one."""
 
-from __future__ import annotations
-
 from collections.abc import Container, Iterable
 from enum import IntEnum, auto
 from typing import NamedTuple

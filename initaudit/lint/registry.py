@@ -1,7 +1,5 @@
 """Finds the rules: the files of ``initaudit.rules``, and those that other packages register."""
 
-from __future__ import annotations
-
 import importlib
 import os
 from collections.abc import Callable, Iterable, Mapping

@@ -1,7 +1,5 @@
 """The repairs that rules share: what a healthy tensor in a given place looks like."""
 
-from __future__ import annotations
-
 from initaudit.analysis.facts import Facts
 from initaudit.analysis.gates import forget_gates, is_deliberate, sets_step_sizes
 from initaudit.analysis.healthy import MODEST_STD, healthy_std

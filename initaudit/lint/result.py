@@ -1,7 +1,5 @@
 """The outcome of auditing one model, as plain data for the report writers."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import NamedTuple
 

@@ -4,8 +4,6 @@ A rule is a module with a docstring (its page), ``check(audit)``, which yields f
 skips, and optionally ``THRESHOLDS`` and ``EXPLAINS``. It never sees what another rule found.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Iterator, Sequence, Sized
 from functools import cached_property
 from typing import NamedTuple, TypeAlias

@@ -1,7 +1,5 @@
 """The settings that apply to one model, after files, per-file tables and flags are merged."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Facts as the plain data of a result: the layer table, notes, and details of flagged layers."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 
 import numpy as np

@@ -4,8 +4,6 @@ A guess can raise a warning, worded as a condition. It raises an error, or allow
 if the finding stands when that guess is made the other way too.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 
 from initaudit.analysis.facts import Facts

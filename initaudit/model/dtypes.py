@@ -1,7 +1,5 @@
 """The floating-point types that weights are stored in, and conversion to and from them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Elementwise functions of one tensor, named and parametrized as in ``torch.nn.functional``."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """What has to be guessed about a model whose source holds no graph."""
 
-from __future__ import annotations
-
 from enum import Enum
 
 

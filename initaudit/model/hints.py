@@ -1,7 +1,5 @@
 """What the user says about a model, where the model cannot."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from enum import StrEnum, auto
 from fnmatch import fnmatchcase

@@ -1,7 +1,5 @@
 """Pairs a module's keys with a checkpoint's, whatever wrappers either was saved under."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Iterator
 

@@ -1,7 +1,5 @@
 """What a probe saw when it ran the model."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 

@@ -1,7 +1,5 @@
 """A model as a reader found it, before any inference."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 

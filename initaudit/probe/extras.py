@@ -1,7 +1,5 @@
 """The optional packages that running a model needs."""
 
-from __future__ import annotations
-
 from importlib.util import find_spec
 
 from initaudit.errors import UsageError

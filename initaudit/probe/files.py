@@ -1,7 +1,5 @@
 """Probes a model file that holds a runnable graph."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from initaudit.errors import UsageError

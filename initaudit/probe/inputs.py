@@ -1,7 +1,5 @@
 """Example inputs, and the dummies for those that are given by shape alone. Needs no torch."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """What a node's output holds: where the batch and the units lie, and whether it is logits."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

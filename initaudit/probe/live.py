@@ -1,7 +1,5 @@
 """Read a module or a state dict that lives in this process."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -4,8 +4,6 @@ Every measure is reduced to a few numbers where the values lie, and ``Meter.fini
 all at once, so that a GPU is never waited for in between.
 """
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict, deque
 from collections.abc import Callable

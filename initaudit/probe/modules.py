@@ -1,7 +1,5 @@
 """What a live module's tree says about itself: classes, plain attributes and a config."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """Makes an ONNX graph's batch norms use the batch's statistics, as they do in training."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

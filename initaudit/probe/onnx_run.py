@@ -1,7 +1,5 @@
 """Probes an ONNX file through onnxruntime: forward only, and without torch."""
 
-from __future__ import annotations
-
 import tempfile
 from dataclasses import replace
 from pathlib import Path

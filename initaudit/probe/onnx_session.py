@@ -1,7 +1,5 @@
 """Makes a copy of an ONNX model run as in training, and show the values inside it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any

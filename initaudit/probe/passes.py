@@ -1,7 +1,5 @@
 """The probe: a measured forward and backward pass, on the best device that has room for it."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Runs a stack of recurrent layers one layer at a time, so that each can be measured."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

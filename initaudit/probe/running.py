@@ -1,7 +1,5 @@
 """One traced run of a module, inside a sandbox."""
 
-from __future__ import annotations
-
 import traceback
 import warnings
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """Lend a module for one run, and give it back exactly as it was."""
 
-from __future__ import annotations
-
 import random
 import sys
 from collections import deque

@@ -1,7 +1,5 @@
 """Loads a TorchScript file for the probe, after making sure that it only computes."""
 
-from __future__ import annotations
-
 import re
 import warnings
 from dataclasses import replace

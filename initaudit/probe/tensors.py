@@ -1,7 +1,5 @@
 """Torch tensors as the lazy tensors that the analysis reads: views, on whatever device."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """A tracer that also measures: which outputs matter, and what to take of each."""
 
-from __future__ import annotations
-
 import math
 from functools import partial
 from typing import Any

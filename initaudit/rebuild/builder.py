@@ -1,7 +1,5 @@
 """Emits the nodes of single modules, and keeps track of the signal that signals between them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """Connects leaves one after another, as far as their shapes chain."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager

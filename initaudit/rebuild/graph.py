@@ -1,7 +1,5 @@
 """From a model's keys to its graph."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from initaudit.model import ops

@@ -1,7 +1,5 @@
 """What a module with children is, as far as those children show."""
 
-from __future__ import annotations
-
 from itertools import pairwise
 
 from initaudit.model.guesses import Guesses

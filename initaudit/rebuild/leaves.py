@@ -1,7 +1,5 @@
 """Gives a module that is one op its type and widths, from its class, name and tensors' shapes."""
 
-from __future__ import annotations
-
 import math
 
 from initaudit.rebuild import names

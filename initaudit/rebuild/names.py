@@ -3,8 +3,6 @@
 Names are compared as ``word`` spells them. A ``*`` at either end of a pattern stands for anything.
 """
 
-from __future__ import annotations
-
 from functools import lru_cache
 
 

@@ -1,7 +1,5 @@
 """Puts a module's children in the order in which they most plausibly run."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict, deque
 from itertools import pairwise

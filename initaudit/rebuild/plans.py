@@ -1,7 +1,5 @@
 """Reads the plan of a transformer block from its modules, however they nest and are declared."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 

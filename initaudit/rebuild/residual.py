@@ -1,7 +1,5 @@
 """Emits blocks with their skip connections: transformer blocks, and those of other layers."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable
 from itertools import pairwise

@@ -1,7 +1,5 @@
 """Walks the module tree and emits each module as what it most plausibly is."""
 
-from __future__ import annotations
-
 from collections import Counter
 
 from initaudit.model import ops

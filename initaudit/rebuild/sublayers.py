@@ -1,7 +1,5 @@
 """Attention, feed-forwards, mixtures, state-space mixers and channel gates."""
 
-from __future__ import annotations
-
 from initaudit.model import ops
 from initaudit.model.ops import USUAL_HEAD_SIZE, Function, NormKind, Reduction, Source
 from initaudit.rebuild import names

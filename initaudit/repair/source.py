@@ -1,7 +1,5 @@
 """Repairs as Python: lines that each run alone, given ``model``, ``torch`` and ``nn``."""
 
-from __future__ import annotations
-
 import keyword
 import re
 import textwrap

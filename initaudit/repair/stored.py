@@ -1,7 +1,5 @@
 """Turns repairs of the weights that layers use into repairs of the tensors that are stored."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace

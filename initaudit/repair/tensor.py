@@ -1,7 +1,5 @@
 """A tensor as it is after a repair, computed as it is read."""
 
-from __future__ import annotations
-
 import hashlib
 import math
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Line charts and histograms as inline SVG. Their colours come from the page's style sheet."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Signal and gradient by depth, drawn in plain characters on a log scale."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

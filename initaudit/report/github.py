@@ -1,7 +1,5 @@
 """Workflow commands, which GitHub Actions shows as annotations."""
 
-from __future__ import annotations
-
 from initaudit.lint.findings import Severity
 from initaudit.report import locations, wording
 from initaudit.report.outcome import Run

@@ -1,7 +1,5 @@
 """The JSON report. ``report.schema.json`` beside this file describes it."""
 
-from __future__ import annotations
-
 import json
 import math
 from typing import Any

@@ -1,7 +1,5 @@
 """JUnit XML: a test case for each model, so that a CI server can follow it from run to run."""
 
-from __future__ import annotations
-
 from xml.etree import ElementTree as xml
 
 from initaudit.report import text, wording

@@ -1,7 +1,5 @@
 """The table of layers, folded so that a model of any depth fits on a screen."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Paths as code-hosting sites want them: relative to the repository, with forward slashes."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from initaudit.report.outcome import Outcome

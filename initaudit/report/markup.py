@@ -1,7 +1,5 @@
 """Builds HTML and SVG. Every string is escaped, unless it is ``Markup``."""
 
-from __future__ import annotations
-
 from html import escape
 
 from initaudit.report.wording import printable_lines

@@ -1,7 +1,5 @@
 """One self-contained HTML page: no script, and nothing to fetch."""
 
-from __future__ import annotations
-
 import secrets
 from collections.abc import Iterable, Iterator
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """SARIF 2.1.0, with the fields that GitHub code scanning requires."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os

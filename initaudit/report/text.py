@@ -1,7 +1,5 @@
 """The report for a terminal."""
 
-from __future__ import annotations
-
 import textwrap
 from typing import NamedTuple
 
@@ -12,13 +10,7 @@ from initaudit.report import depth_plot, layer_table, wording
 from initaudit.report.outcome import Outcome, Run
 from initaudit.report.wording import printable
 
-_COLORS = {
-    "error": "red",
-    "warning": "yellow",
-    "note": "cyan",
-    "failed": "red",
-    "passed": "green",
-}
+_COLORS = {"error": "red", "warning": "yellow", "note": "cyan", "failed": "red", "passed": "green"}
 
 
 class Look(NamedTuple):

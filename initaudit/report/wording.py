@@ -1,7 +1,5 @@
 """Phrases that several formats share, and the escaping that keeps a model's names harmless."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections import Counter

@@ -1,7 +1,5 @@
 """Finds and reads ``initaudit.toml`` and ``[tool.initaudit]``. Nothing here imports user code."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterable
@@ -13,14 +11,7 @@ from typing import Any
 from initaudit.errors import UsageError
 from initaudit.lint.settings import Settings
 from initaudit.settings import values
-from initaudit.settings.tables import (
-    MODEL_KEYS,
-    Options,
-    Parsers,
-    parse,
-    rules_by_glob,
-    updated,
-)
+from initaudit.settings.tables import MODEL_KEYS, Options, Parsers, parse, rules_by_glob, updated
 
 FILE_NAMES = ("initaudit.toml", ".initaudit.toml", "pyproject.toml")
 

@@ -1,7 +1,5 @@
 """The keys that settings have, and how a table of them changes ``Settings``."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 

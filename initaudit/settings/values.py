@@ -1,7 +1,5 @@
 """Checks single values, typed in a settings file, on the command line or in a call."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping

@@ -1,7 +1,5 @@
 """Distribution tests: whether a matrix is one of independent draws, and if not, how it differs."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from enum import StrEnum

@@ -1,7 +1,5 @@
 """Reads each tensor once, however often a model is analysed."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from initaudit.model.tensor import Tensor

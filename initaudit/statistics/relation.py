@@ -1,7 +1,5 @@
 """How the values of two tensors relate, from all of them, read side by side a block at a time."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Takes the statistics of many tensors: each value is read once, on all cores."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Sequence
 from itertools import groupby

@@ -1,7 +1,5 @@
 """Exact singular values, from the Gram matrix: about nine times cheaper than an SVD."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import reduce
 from typing import Any, NamedTuple

@@ -3,8 +3,6 @@
 The arithmetic uses only what NumPy arrays and torch tensors share, so it runs where the values are.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from functools import lru_cache

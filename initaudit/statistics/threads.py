@@ -1,7 +1,5 @@
 """Runs array work on every core, with BLAS held to one thread in each."""
 
-from __future__ import annotations
-
 import os
 import threading
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """What the callbacks for Lightning and transformers share."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """A run's readings as charts."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from initaudit.diagnosis.readings import MEASURES, Alert, Reading

@@ -1,7 +1,5 @@
 """The monitor as a Lightning callback."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer

@@ -1,7 +1,5 @@
 """The monitor: an audit at step zero, then a reading every so many steps."""
 
-from __future__ import annotations
-
 import warnings
 from dataclasses import replace
 from functools import partial

@@ -1,7 +1,5 @@
 """Measures a model's weights during training, with the statistics that an audit uses."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Container, Mapping
 

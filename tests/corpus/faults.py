@@ -592,13 +592,7 @@ def residual_scale_missing(fixed: bool) -> nn.Module:
     return model
 
 
-@_fault(
-    "init_skipped",
-    "karpathy/llama2.c#579",
-    _tokens,
-    "*.up_proj.weight",
-    "*.down_proj.weight",
-)
+@_fault("init_skipped", "karpathy/llama2.c#579", _tokens, "*.up_proj.weight", "*.down_proj.weight")
 def residual_scale_on_wrong_matrix(fixed: bool) -> nn.Module:
     """The depth factor lands on the MLP's input matrix instead of its output."""
     model = LanguageModel(8)
@@ -610,12 +604,7 @@ def residual_scale_on_wrong_matrix(fixed: bool) -> nn.Module:
     return model
 
 
-@_fault(
-    "init_skipped",
-    "google-research/flood-forecasting#289",
-    _sequences,
-    "rnn.bias_hh_l[12]",
-)
+@_fault("init_skipped", "google-research/flood-forecasting#289", _sequences, "rnn.bias_hh_l[12]")
 def forget_bias_on_first_layer_only(fixed: bool) -> nn.Module:
     """Only layer 0 of a stacked LSTM gets its forget-gate bias."""
     model = Recurrent(gated=True)
@@ -711,13 +700,7 @@ def same_seed_on_every_shard(fixed: bool) -> nn.Module:
 # Faults: the wrong scale
 
 
-@_fault(
-    "embedding_scale",
-    "NX-AI/xlstm#83",
-    _tokens,
-    "embed_tokens.weight",
-    "lm_head.weight",
-)
+@_fault("embedding_scale", "NX-AI/xlstm#83", _tokens, "embed_tokens.weight", "lm_head.weight")
 def tied_embedding_with_unit_std(fixed: bool) -> nn.Module:
     """The shared matrix keeps the N(0, 1) default, giving enormous logits."""
     model = LanguageModel(tied=True)

@@ -4,8 +4,6 @@ Afterwards plain moves are gone, every elementwise chain is one ``Elementwise``,
 attention are single nodes, however they were spelled.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 

@@ -3,8 +3,6 @@
 The function is then recognized by its values, so every spelling of GELU is found without a pattern.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Finds norms and attention that are spelled as several ops."""
 
-from __future__ import annotations
-
 import math
 from itertools import islice
 from typing import TypeVar

@@ -1,7 +1,5 @@
 """Follows the signal forward through the graph, and the gradient back, without any data."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping
 from functools import cached_property

@@ -1,7 +1,5 @@
 """What each op does to the moments of its operands, in training mode, and to the gradient."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Elementwise ops and reductions."""
 
-from __future__ import annotations
-
 import math
 
 from initaudit.formats.aten.builder import Call, Operand, Table, Value

@@ -1,7 +1,5 @@
 """``einsum`` as a chain of matrix products, each operand laid out as ``matmul`` reads it."""
 
-from __future__ import annotations
-
 import math
 
 from initaudit.formats.aten.builder import Call, Table, Value

@@ -1,7 +1,5 @@
 """Ops that carry weights or mix positions: each expands into primitives."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

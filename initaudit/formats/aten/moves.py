@@ -1,7 +1,5 @@
 """Ops that only move or choose values."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from initaudit.formats.aten.builder import Call, Table, Value

@@ -1,7 +1,5 @@
 """Add one ATen op to a graph."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from typing import Any

@@ -1,7 +1,5 @@
 """ONNX files, read without the onnx package and without loading their weights."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """The values that a file stores: initializers, and the nodes that hold or fill a tensor."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

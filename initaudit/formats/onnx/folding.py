@@ -1,7 +1,5 @@
 """Evaluates shape arithmetic and other small constants, such as attention's 1/sqrt(head size)."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any

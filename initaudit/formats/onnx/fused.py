@@ -1,7 +1,5 @@
 """onnxruntime's fused ops (the ``com.microsoft`` domain), taken apart again."""
 
-from __future__ import annotations
-
 from functools import partial
 
 from initaudit.formats.onnx import arithmetic, layers, moves

@@ -1,7 +1,5 @@
 """Ops that hold weights: products, convolutions, tables, recurrent cells, attention and norms."""
 
-from __future__ import annotations
-
 from functools import partial
 
 from initaudit.formats.onnx import shapes

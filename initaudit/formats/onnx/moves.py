@@ -1,7 +1,5 @@
 """Ops that only move values, or pick among them."""
 
-from __future__ import annotations
-
 from functools import partial
 
 from initaudit.formats.onnx import shapes

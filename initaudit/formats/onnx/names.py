@@ -1,7 +1,5 @@
 """What exporters leave behind about the source model: module paths, parameters, folded norms."""
 
-from __future__ import annotations
-
 import re
 
 from initaudit.formats import limits

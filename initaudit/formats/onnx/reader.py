@@ -1,7 +1,5 @@
 """From an ONNX file to a ``Model``."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import NamedTuple
 

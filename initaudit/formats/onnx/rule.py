@@ -1,7 +1,5 @@
 """What the tables of ops are made of."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import NamedTuple
 

@@ -4,8 +4,6 @@ A field is (name, form, repeated). The form is a scalar kind, another message, o
 is left in the file until it is needed.
 """
 
-from __future__ import annotations
-
 from initaudit.model.dtypes import DTYPES
 
 MESSAGES: dict[str, dict[int, tuple[str, str, bool]]] = {

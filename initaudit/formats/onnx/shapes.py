@@ -3,8 +3,6 @@
 A rule returns None, or raises one of ``FAILURES``, where the shape cannot be known.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from itertools import zip_longest

@@ -1,7 +1,5 @@
 """Copies a protobuf file with a few fields changed, streaming everything else as it is."""
 
-from __future__ import annotations
-
 from bisect import bisect_left
 from collections import defaultdict
 from typing import BinaryIO, NamedTuple

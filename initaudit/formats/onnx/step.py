@@ -1,7 +1,5 @@
 """One ONNX node while it is translated: its attributes and inputs, and the nodes it becomes."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 from typing import Any
 

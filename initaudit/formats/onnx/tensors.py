@@ -1,7 +1,5 @@
 """A ``TensorProto`` as a lazy tensor: raw, typed or external data, in any float type."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """One op: its rule, its shape, and whether its results are data, integers or known ahead."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from initaudit.formats import limits

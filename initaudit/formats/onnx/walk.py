@@ -1,7 +1,5 @@
 """Walks an ONNX graph, with its branches, loops and local functions, in dependency order."""
 
-from __future__ import annotations
-
 from collections import ChainMap, defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -14,13 +12,7 @@ from initaudit.formats.onnx.rule import Rule
 from initaudit.formats.onnx.schema import ATTRIBUTE_FIELDS, FLOAT_TYPES
 from initaudit.formats.onnx.step import Step, Translation
 from initaudit.formats.onnx.tensors import Storage
-from initaudit.formats.onnx.values import (
-    Shape,
-    Site,
-    Value,
-    known_shape,
-    stand_in,
-)
+from initaudit.formats.onnx.values import Shape, Site, Value, known_shape, stand_in
 from initaudit.formats.onnx.wire import Field, Message, Reader
 from initaudit.model import ops
 from initaudit.model.graph import Graph, InvalidOpError

@@ -1,7 +1,5 @@
 """Which stored values are parameters, and the key that each use of one gets."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Hashable
 from typing import NamedTuple

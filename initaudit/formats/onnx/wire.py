@@ -4,8 +4,6 @@ The protobuf library would copy every weight into memory and not say where in th
 Here bulk data is only ever a ``Field``, so a model's structure is read without its weights.
 """
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Iterator
 from io import FileIO

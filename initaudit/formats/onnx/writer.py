@@ -1,7 +1,5 @@
 """Writes a copy of an ONNX model with some weights replaced."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path

@@ -1,7 +1,5 @@
 """``.pt2`` archives of ``torch.export``: the weights, and the exact graph."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from functools import partial

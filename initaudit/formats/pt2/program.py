@@ -3,8 +3,6 @@
 The layout is that of ``torch/_export/serde/schema.py``.
 """
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """Files that ``torch.save`` and ``torch.jit.save`` write, read without torch."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from initaudit.formats.archive import LOCAL_MAGIC, Archive

@@ -1,7 +1,5 @@
 """A saved object of any shape, searched for its state dicts, modules and step counts."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Iterable
 from typing import Any

@@ -1,7 +1,5 @@
 """The two containers that ``torch.save`` writes, as in ``torch/serialization.py``."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from io import BufferedReader, BytesIO
 from typing import Any

@@ -1,7 +1,5 @@
 """Pickled module trees: their state-dict keys, classes and plain attributes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from itertools import islice
 from typing import Any, NamedTuple

@@ -4,8 +4,6 @@
 hashing keys that take forever. Here every step takes constant time, apart from the bytes it reads.
 """
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Callable
 from typing import Any, BinaryIO

@@ -3,8 +3,6 @@
 That code is only searched as text, in the form that torch's own printer gives it.
 """
 
-from __future__ import annotations
-
 import json
 import re
 from typing import Any, NamedTuple
@@ -12,12 +10,7 @@ from typing import Any, NamedTuple
 from initaudit.formats import limits
 from initaudit.formats.archive import Archive
 from initaudit.formats.pytorch.containers import load_zip
-from initaudit.formats.pytorch.modules import (
-    ModuleWalker,
-    Parts,
-    holds_quantized,
-    plain_attributes,
-)
+from initaudit.formats.pytorch.modules import ModuleWalker, Parts, holds_quantized, plain_attributes
 from initaudit.formats.pytorch.pickles import Instance
 from initaudit.formats.pytorch.tensors import QUANTIZED, is_tensor, tensor_of
 from initaudit.formats.source import InputFile

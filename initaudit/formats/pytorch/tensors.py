@@ -1,7 +1,5 @@
 """The tensors that torch's ``_rebuild_*`` functions (in ``torch/_utils.py``) would have made."""
 
-from __future__ import annotations
-
 from typing import Any, Literal
 
 from initaudit.formats.pytorch.pickles import Global, Instance, entries_of

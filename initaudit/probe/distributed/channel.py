@@ -1,7 +1,5 @@
 """Messages between the ranks, on a gloo group of their own beside the training's."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress

@@ -1,7 +1,5 @@
 """One rank leads a task and the others answer its calls. All get its result, or the first error."""
 
-from __future__ import annotations
-
 import pickle
 import threading
 from collections.abc import Callable

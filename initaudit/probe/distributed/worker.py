@@ -1,7 +1,5 @@
 """What each rank does at the leader's request."""
 
-from __future__ import annotations
-
 import io
 import pickle
 from collections.abc import Mapping
