@@ -139,14 +139,8 @@ def audit(
     """
 
     def work(subject: Subject, earlier: Subject | None = None) -> Outcome:
-        arguments = parse_arguments(
-            activation=activation,
-            exact_rank=exact_rank,
-            select=select,
-            ignore=ignore,
-            fail_on=fail_on,
-            **settings,
-        )
+        named = {"activation": activation, "exact_rank": exact_rank, "fail_on": fail_on}
+        arguments = parse_arguments(select=select, ignore=ignore, **named, **settings)
         accepted: Path | Literal[True] = Path(baseline) if baseline else True
         return Auditor(Projects(config), arguments, accepted, earlier, details).audit(subject)
 

@@ -69,11 +69,8 @@ def check(audit: Audit) -> Outcomes:
         and not facts.topology.static[node]
         and not sees[facts.topology.joined(node)]
     }
-    stuck = [
-        n
-        for n in zeros
-        if n in asleep or (n in layers and n in main and _next_is_zero(facts, zeros[n], zeros))
-    ]
+    symmetric = {n for n in layers if n in main and _next_is_zero(facts, zeros[n], zeros)}
+    stuck = [name for name in zeros if name in asleep or name in symmetric]
     if stuck:
         # Of zeros in series, the last may stay if it ends a branch.
         inner = {name for name in stuck if ahead[zeros[name]].ends is None} or set(stuck)

@@ -48,11 +48,8 @@ def _empty_share(layer: Layer) -> float:
 
 def check(audit: Audit) -> Outcomes:
     flow = audit.facts.flow
-    layers = [
-        x
-        for x in audit.layers()
-        if rectifies(x) and x.role is Role.HIDDEN and not isinstance(x.tensor, Pruned)
-    ]
+    hidden = [x for x in audit.layers() if x.role is Role.HIDDEN and rectifies(x)]
+    layers = [layer for layer in hidden if not isinstance(layer.tensor, Pruned)]
     empty = {
         x: share for x in layers if (share := _empty_share(x)) >= audit.threshold("empty_share")
     }

@@ -91,12 +91,8 @@ def check(audit: Audit) -> Outcomes:
     for table in audit.layers():
         if table.kind is Kind.EMBEDDING and (fault := _fault(audit, table))[0]:
             layers, effect = fault
-            std = min(
-                [
-                    healthy_std(facts, table),
-                    *(_size(x) for x in _summed_with(facts, table) if table.role is Role.POSITION),
-                ]
-            )
+            beside = _summed_with(facts, table) if table.role is Role.POSITION else []
+            std = min([healthy_std(facts, table), *map(_size, beside)])
             others = [x for x in layers if x.name not in facts.ties(table.name)]
             repairs = [rescale(table, std), *(rescale(x, std * table.multiplier) for x in others)]
             yield audit.finding(

@@ -45,12 +45,8 @@ OVERSIZED = 4.0
 def check(audit: Audit) -> Outcomes:
     facts = audit.facts
     for head in audit.layers():
-        if (
-            head.role is not Role.HEAD
-            or head.node is None
-            or head.fan_out <= head.taps
-            or head.ahead.norm
-        ):
+        gives_logits = head.role is Role.HEAD and head.fan_out > head.taps and not head.ahead.norm
+        if not gives_logits or head.node is None:
             continue
         std = facts.flow[head.node].rms * head.multiplier
         if std < audit.threshold("note_logit_std") or (

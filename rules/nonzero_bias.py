@@ -92,11 +92,8 @@ def _describe(facts: Facts, names: list[str]) -> str:
 
 def check(audit: Audit) -> Outcomes:
     facts = audit.facts
-    names = [
-        n
-        for n in audit.vectors(VectorRole.BIAS)
-        if not facts.stats[n].zero and not is_deliberate(facts, n)
-    ]
+    nonzero = (name for name in audit.vectors(VectorRole.BIAS) if not facts.stats[name].zero)
+    names = [name for name in nonzero if not is_deliberate(facts, name)]
     names += [name for name in audit.vectors(VectorRole.SHIFT) if facts.stats[name].rms > 1]
     for fault in audit.faults(Cause.BIASES):
         yield audit.blaming(fault, _describe(facts, fault.tensors))

@@ -45,11 +45,8 @@ def _defect(audit: Audit, name: str) -> str:
     if vector.offset:
         doubled = vector.offset == 1 and stats.constant and stats.mean == 1
         return "is 1, and the norm adds 1 more, so every such norm doubles its output" * doubled
-    if (
-        audit.facts.topology.ahead[vector.node].ends is not None
-        or stats.constant
-        or stats.size < SHORTEST
-    ):
+    ends_branch = audit.facts.topology.ahead[vector.node].ends is not None
+    if ends_branch or stats.constant or stats.size < SHORTEST:
         return ""
     if abs(stats.mean) < stats.std / 2:
         return "is drawn around 0 instead of 1, so channels are suppressed and flipped at random"

@@ -31,7 +31,7 @@ nn.init.normal_(model[4].weight, std=0.02)
 Micikevicius et al. 2018, Mixed Precision Training; Micikevicius et al. 2022, FP8 Formats.
 """
 
-from initaudit.analysis.layers import INITIAL, State
+from initaudit.analysis.layers import INITIAL, Layer, State
 from initaudit.lint.remedies import rescale_to_health
 from initaudit.lint.rule import ERROR, WARNING, Audit, Outcomes, count, span
 from initaudit.model.dtypes import DTYPES
@@ -40,6 +40,10 @@ from initaudit.model.dtypes import DTYPES
 UNDERFLOW_STDS = 2.0
 #: The largest of many outputs lies about this many times beyond their RMS.
 CREST = 4.0
+
+
+def _crest(audit: Audit, layer: Layer) -> float:
+    return CREST * audit.facts.flow[layer.output or 0].rms
 
 
 def check(audit: Audit) -> Outcomes:
@@ -56,11 +60,7 @@ def check(audit: Audit) -> Outcomes:
         ):
             small[layer] = coarse
         # float8 holds weights only; their products are summed in a wider type.
-        elif (
-            predictable
-            and dtype.itemsize > 1
-            and CREST * facts.flow[layer.output or 0].rms > dtype.largest
-        ):
+        elif predictable and dtype.itemsize > 1 and _crest(audit, layer) > dtype.largest:
             loud[layer] = dtype
     if small:
         dtype = next(iter(small.values()))
@@ -71,7 +71,7 @@ def check(audit: Audit) -> Outcomes:
         yield audit.resetting(WARNING, small, message)
     for layers, what, sizes in (
         (large, "Weights", [x.stats.peak for x in large]),
-        (loud, "Outputs", [CREST * facts.flow[x.output or 0].rms for x in loud]),
+        (loud, "Outputs", [_crest(audit, x) for x in loud]),
     ):
         if layers:
             dtype = next(iter(layers.values()))

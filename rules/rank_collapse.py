@@ -46,11 +46,8 @@ def check(audit: Audit) -> Outcomes:
         node = facts.topology.nodes[head.node].inputs[0]
         hidden, seen = facts.flow[node], facts.measured.get(node)
         share = hidden.signal / hidden.dilution / hidden.power if hidden.signal else 1.0
-        if (
-            seen
-            and seen.rank
-            and seen.rank < audit.threshold("rank_share") * (seen.rank_limit or 0)
-        ):
+        lowest = audit.threshold("rank_share") * (seen.rank_limit or 0) if seen else 0
+        if seen and seen.rank and seen.rank < lowest:
             found = f"has an effective rank of {seen.rank:.2g} of {seen.rank_limit}"
         elif share < audit.threshold("signal_share"):
             found = f"owes {share:.1g} of its power to the input, where a tenth or more is usual"

@@ -48,6 +48,8 @@ from initaudit.statistics.distribution import SIGMAS, Distribution, is_garbage
 EXPLAINS = ORIGIN
 #: Cutting a normal at two stds, as some initializers do, leaves this share of the std.
 TRUNCATED = 0.8796
+#: From so many values on, the kurtosis of a normal draw is six standard errors from a uniform one.
+FORM_SIZE = 1024
 
 
 def _declared(facts: Facts, recipe: Recipe) -> list[str]:
@@ -65,22 +67,16 @@ def _draw_fault(facts: Facts, name: str, recipe: Recipe) -> tuple[str, Repair] |
     stats, layer, scheme = facts.stats[name], facts.layer_named.get(name), recipe.scheme or "normal"
     if scheme == "orthogonal" and layer:
         gain = layer.declared_gain or layer.activation.gain
-        return (
-            None
-            if layer.distribution is Distribution.ORTHOGONAL
-            else ("not orthogonal", Repair(name, Orthogonal(gain)))
-        )
+        met = layer.distribution is Distribution.ORTHOGONAL
+        return None if met else ("not orthogonal", Repair(name, Orthogonal(gain)))
     stds = [recipe.std] if recipe.std is not None else declared_stds(scheme, layer) if layer else []
     uniform = scheme.endswith(("uniform", "default"))
     if stats.peak <= 2.01 * stds[0] and not uniform:
         stds.append(TRUNCATED * stds[0])
     repair = Repair(name, (Uniform if uniform else Normal)(stds[0]))
     rounding = 0.005 + facts.tensors[name].dtype.eps ** 2
-    empty = (
-        sum(m.rows.empty * m.columns.total for m in layer.matrices)
-        if layer and recipe.zero_rows
-        else 0
-    )
+    matrices = layer.matrices if layer and recipe.zero_rows else []
+    empty = sum(matrix.rows.empty * matrix.columns.total for matrix in matrices)
     std = stats.rms * math.sqrt(stats.size / max(stats.size - empty, 1))
     if (
         not any(near(std, target, stats.size, rounding, SIGMAS) for target in stds)
@@ -89,12 +85,8 @@ def _draw_fault(facts: Facts, name: str, recipe: Recipe) -> tuple[str, Repair] |
         return f"a std of {std:.2g} instead of {stds[0]:.2g}", repair
     if abs(stats.mean) * math.sqrt(stats.size) > SIGMAS * stats.rms:
         return f"a mean of {stats.mean:.2g} instead of 0", repair
-    if (
-        recipe.scheme
-        and scheme != "lecun"
-        and stats.size >= 1024
-        and uniform != (stats.sample.kurtosis < UNIFORM_KURTOSIS)
-    ):
+    names_form = recipe.scheme and scheme != "lecun" and stats.size >= FORM_SIZE
+    if names_form and uniform != (stats.sample.kurtosis < UNIFORM_KURTOSIS):
         return f"a {'normal' if uniform else 'uniform'} draw instead of {scheme}", repair
     return None
 

@@ -42,11 +42,7 @@ THRESHOLDS = {"error_distinct_share": 0.02}
 
 def _precedes_shuffle(facts: Facts, layer: Layer) -> bool:
     rows = layer.matrices[0].rows
-    if (
-        (layer.taps == 1 and layer.kind is Kind.LINEAR)
-        or rows.adjacent_copies != rows.copies
-        or not rows.copies
-    ):
+    if layer.kind is Kind.LINEAR or not 0 < rows.copies == rows.adjacent_copies:
         return False
     if facts.rebuilt:
         return rows.total / (rows.total - rows.copies) in (4, 9, 16, 64)

@@ -43,11 +43,8 @@ def check(audit: Audit) -> Outcomes:
     facts, shares = audit.facts, {}
     for layer in audit.layers():
         node = layer.node if layer.kind is Kind.RECURRENT else layer.ahead.activation
-        if (
-            node is not None
-            and layer.ahead.hidden
-            and layer.stats.std > OVERSIZED * expected_std(layer)
-        ):
+        oversized = layer.stats.std > OVERSIZED * expected_std(layer)
+        if node is not None and layer.ahead.hidden and oversized:
             share = facts.flow.steps[node].saturated
             if share > audit.threshold("share") and not layer.ahead.norm:
                 shares[layer] = share

@@ -51,11 +51,8 @@ LINEAR_SLACK = 1.6
 
 
 def _is_off(layer: Layer, floor: float) -> bool:
-    if (
-        layer.kind in (Kind.EMBEDDING, Kind.RECURRENT)
-        or layer.standardized
-        or layer.role in (Role.ADAPTER, Role.QKV, *ATTENTION_SLOTS)
-    ):
+    exempt = layer.standardized or layer.role in (Role.ADAPTER, Role.QKV, *ATTENTION_SLOTS)
+    if exempt or layer.kind in (Kind.EMBEDDING, Kind.RECURRENT):
         return False
     std, stds = layer.stats.std, suitable_stds(layer)
     if any(near(std, target, layer.stats.size, floor) for target in stds) or not std:
@@ -83,11 +80,8 @@ def _why_harmless(audit: Audit, layers: list[Layer]) -> str:
         return "A norm cancels the scale, so no harm is predicted."
     if all(x.ahead.cancelled or x.ahead.bypassed for x in layers):
         return "Skip connections carry the signal past, so no harm is predicted."
-    power = sum(
-        math.log10(x.stats.std / expected_std(x))
-        for x in layers
-        if not (x.ahead.cancelled or x.ahead.bypassed)
-    )
+    main = [layer for layer in layers if not (layer.ahead.cancelled or layer.ahead.bypassed)]
+    power = sum(math.log10(layer.stats.std / expected_std(layer)) for layer in main)
     factor = f"Together they scale the signal by about {10 ** max(min(power, 99), -99):.2g}"
     return f"{factor}; at this depth that alone does no harm." if abs(power) < 3 else f"{factor}."
 

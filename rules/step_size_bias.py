@@ -41,7 +41,6 @@ Gu and Dao 2023, Mamba, section 3.6.
 import math
 
 from initaudit.analysis.gates import sets_step_sizes
-from initaudit.analysis.layers import VectorRole
 from initaudit.lint.rule import PATTERN, WARNING, Audit, Outcomes, count, span
 from initaudit.repair.actions import STEP_SIZES, Repair, StepSizes
 
@@ -52,12 +51,9 @@ THRESHOLDS = {"bias": -1.0}
 
 def check(audit: Audit) -> Outcomes:
     facts = audit.facts
+    biases = [name for x in facts.layers if sets_step_sizes(facts, x) for name in x.biases]
     names = [
-        name
-        for name in audit.vectors(VectorRole.BIAS)
-        if (layer := facts.vectors[name].layer)
-        and facts.stats[name].mean > audit.threshold("bias")
-        and sets_step_sizes(facts, layer)
+        n for n in biases if facts.is_fresh(n) and facts.stats[n].mean > audit.threshold("bias")
     ]
     if names:
         steps = span(math.log1p(math.exp(min(facts.stats[name].mean, 30))) for name in names)

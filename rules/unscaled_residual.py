@@ -52,11 +52,8 @@ THRESHOLDS = {"oversize": 5.0}
 
 
 def _is_oversized(layer: Layer, oversize: float) -> bool:
-    inside = layer.ahead.branch is not None and layer.role in (
-        Role.HIDDEN,
-        Role.BRANCH_END,
-        Role.VALUE,
-    )
+    writes = layer.role in (Role.HIDDEN, Role.BRANCH_END, Role.VALUE)
+    inside = writes and layer.ahead.branch is not None
     undone = layer.ahead.cancelled or layer.standardized or layer.activation.bounded
     return inside and not undone and layer.stats.std > oversize * expected_std(layer)
 

@@ -64,15 +64,9 @@ def check(audit: Audit) -> Outcomes:
         if index in before:
             before.update(nodes[index].inputs)
     silent = _silent_branches(facts)
-    layers = [
-        x
-        for x in audit.layers()
-        if x.state is State.FRESH
-        and x.node in after
-        and x.node in before
-        and x.role not in (Role.ADAPTER, Role.ROUTER)
-        and x.ahead.branch not in silent
-    ]
+    between = [x for x in audit.layers() if x.node in after and x.node in before]
+    body = [x for x in between if x.role not in (Role.ADAPTER, Role.ROUTER)]
+    layers = [x for x in body if x.state is State.FRESH and x.ahead.branch not in silent]
     if layers:
         yield audit.finding(
             WARNING,

@@ -31,7 +31,7 @@ model[0].weight.data[-8:] = model[0].weight.data[:-8].mean(0)
 Hewitt 2021, Initializing New Word Embeddings for Pretrained Language Models.
 """
 
-from initaudit.analysis.layers import INITIAL, Role, State
+from initaudit.analysis.layers import Role, State
 from initaudit.lint.rule import PATTERN, WARNING, Audit, Outcomes
 
 EXPLAINS = PATTERN
@@ -41,11 +41,8 @@ THRESHOLDS = {"rows": 3}
 
 def check(audit: Audit) -> Outcomes:
     for table in audit.facts.layers:
-        if (
-            table.role is not Role.TOKEN
-            or table.state not in (*INITIAL, State.TRAINED)
-            or not table.matrices
-        ):
+        judged = table.fresh or table.state is State.TRAINED
+        if table.role is not Role.TOKEN or not judged or not table.matrices:
             continue
         rows = table.matrices[0].rows
         if rows.empty >= audit.threshold("rows"):

@@ -45,14 +45,9 @@ def check(audit: Audit) -> Outcomes:
         for layer in facts.layers
         if layer.state is State.CORRUPT and layer.distribution is Distribution.PATCHY
     }
-    names = [
-        name
-        for name, stats in facts.stats.items()
-        if facts.is_parameter(name)
-        and (
-            name in patchy or (is_garbage(stats) and (facts.is_fresh(name) or stats.peak > ABSURD))
-        )
-    ]
+    garbage = {name: stats for name, stats in facts.stats.items() if is_garbage(stats)}
+    found = patchy | {n for n, stats in garbage.items() if facts.is_fresh(n) or stats.peak > ABSURD}
+    names = [name for name in facts.stats if name in found and facts.is_parameter(name)]
     if names:
         peak = max(facts.stats[name].peak for name in names)
         yield audit.resetting(

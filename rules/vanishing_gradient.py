@@ -38,11 +38,8 @@ THRESHOLDS = {"ratio": 1e-4}
 
 def check(audit: Audit) -> Outcomes:
     facts = audit.facts
-    layers = [
-        x
-        for x in audit.layers()
-        if x.output is not None and not x.ahead.bypassed and x.kind is not Kind.EMBEDDING
-    ]
+    main = [x for x in audit.layers() if x.output is not None and not x.ahead.bypassed]
+    layers = [layer for layer in main if layer.kind is not Kind.EMBEDDING]
     if facts.state not in INITIAL or not layers:
         return
     sizes = [facts.flow.gradients[x.output or 0] for x in layers]

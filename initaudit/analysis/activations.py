@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 from typing import NamedTuple
 
@@ -129,7 +128,6 @@ class Activation:
         )
 
 
-@dataclass(frozen=True)
 class Elementwise(Op):
     """(x) In a lowered graph, a whole chain of elementwise ops on one tensor."""
 

@@ -39,6 +39,10 @@ class Evidence(Enum):
     OTHER = auto()
 
 
+def is_testable(layer: Weights) -> bool:
+    return layer.tensor.size >= TESTABLE_SIZE
+
+
 def _default_bounds(layer: Weights) -> set[float]:
     """torch draws weights and biases from U(-b, b), where b is one over the root of the fan-in."""
     fans = {layer.fan_in, layer.tensor.size // layer.tensor.shape[0]}

@@ -61,16 +61,17 @@ def _scan(
     requests = [Request(layer.tensor, layer.parts) for layer in places]
     requests += [Request(x, tied.get(x.identity) or (whole(x),)) for x in others]
     found = memory.stats(requests)
-    layers = [
-        Weights(
-            **vars(x),
-            stats=combine(parts),
-            part_stats=parts,
-            spectra={},
-            distribution=of_parts(parts, {}),
+    layers = []
+    for at, parts in zip(places, found, strict=False):
+        layers.append(
+            Weights(
+                **vars(at),
+                stats=combine(parts),
+                part_stats=parts,
+                distribution=of_parts(parts, {}),
+                spectra={},
+            )
         )
-        for x, parts in zip(places, found, strict=False)
-    ]
     return _with_bulks(layers, memory), [combine(parts) for parts in found[len(places) :]]
 
 
@@ -89,11 +90,9 @@ def _with_bulks(layers: list[Weights], memory: Memory) -> list[Weights]:
 def _with_spectra(layers: list[Weights], memory: Memory, budget: float) -> list[Weights]:
     share = math.inf if budget == math.inf else ranks.LOW_SHARE
     found = ranks.spectra(layers, memory, budget, share)
+    tested = {x: of_parts(x.part_stats, spectra) for x, spectra in found.items()}
     return [
-        replace(x, spectra=found[x], distribution=of_parts(x.part_stats, found[x]))
-        if x in found
-        else x
-        for x in layers
+        replace(x, spectra=found[x], distribution=tested[x]) if x in found else x for x in layers
     ]
 
 
@@ -141,18 +140,5 @@ def analyse(
     )
     named_states |= declared
     named_states |= {x.name: x.state for x in vectors.values()} | {x.name: x.state for x in layers}
-    return Facts(
-        model=model,
-        hints=hints,
-        memory=memory,
-        guesses=guesses,
-        placement=placement,
-        measured=measured,
-        tensors=tensors,
-        stats=stats,
-        extra_stats=extra_stats,
-        layers=layers,
-        vectors=vectors,
-        states=named_states,
-        state=state,
-    )
+    given, statistics = (model, hints, memory, guesses), (tensors, stats, extra_stats)
+    return Facts(*given, placement, measured, *statistics, layers, vectors, named_states, state)

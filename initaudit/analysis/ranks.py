@@ -24,11 +24,8 @@ def rank_at_least(matrix: Matrix) -> float:
 
 def in_doubt(layer: Weights, share: float = LOW_SHARE) -> list[int]:
     """The parts that the bound does not clear."""
-    return [
-        index
-        for index, stats in enumerate(layer.part_stats)
-        if stats.matrix and stats.finite and rank_at_least(stats.matrix) < share * stats.matrix.side
-    ]
+    matrices = {i: x.matrix for i, x in enumerate(layer.part_stats) if x.matrix and x.finite}
+    return [i for i, matrix in matrices.items() if rank_at_least(matrix) < share * matrix.side]
 
 
 def spectra(

@@ -11,8 +11,8 @@ from functools import cached_property
 
 from initaudit.analysis.alignment import alignment
 from initaudit.analysis.evidence import (
-    TESTABLE_SIZE,
     Evidence,
+    is_testable,
     read_vector,
     sharp_edge,
     unlike_a_draw,
@@ -51,7 +51,7 @@ class Training:
         found = {name: read_vector(stats[name], self._owners.get(name)) for name in self._vectors}
         self._evidence = {name: evidence for name, evidence in found.items() if evidence}
         self._in_order = sorted(self._evidence, key=lambda name: self._vectors[name].node)
-        self._tested = [layer for layer in layers if layer.tensor.size >= TESTABLE_SIZE]
+        self._tested = [layer for layer in layers if is_testable(layer)]
         self._unlike = {layer for layer in layers if unlike_a_draw(layer)}
 
     def _vectors_beside(self, layer: Weights) -> list[str]:

@@ -160,11 +160,10 @@ class Topology:
         """By node."""
         ahead = [Ahead()] * len(self.nodes)
         for index in reversed(range(len(self.nodes))):
-            paths = [
-                self._through(index, user, ahead[user])
-                for user in self.consumers[index]
-                if not isinstance(self.nodes[user].op, ops.Index)
+            users = [
+                i for i in self.consumers[index] if not isinstance(self.nodes[i].op, ops.Index)
             ]
+            paths = [self._through(index, user, ahead[user]) for user in users]
             if len(paths) == 1:
                 ahead[index] = paths[0]
             elif paths:

@@ -38,12 +38,9 @@ def _collapses(shares: Sequence[float], fall: float, floor: float, was_sound: bo
 
 def suspects(readings: Sequence[Reading]) -> set[str]:
     """The weights whose rank is low and has not been seen to settle, so must be read again."""
-    return {
-        layer
-        for last in readings[-1:]
-        for layer in last.weight_rank
-        if _keeps_falling(_past(readings[-2:], "weight_rank", layer), WEIGHT_FALL)
-    }
+    layers = readings[-1].weight_rank if readings else ()
+    ranks = {layer: _past(readings[-2:], "weight_rank", layer) for layer in layers}
+    return {layer for layer, shares in ranks.items() if _keeps_falling(shares, WEIGHT_FALL)}
 
 
 def _gradient_is_lost(readings: Sequence[Reading]) -> bool:

@@ -14,16 +14,8 @@ from initaudit.analysis.facts import Facts
 from initaudit.analysis.layers import Kind, Layer, State, VectorRole
 from initaudit.analysis.propagation import Flow
 from initaudit.analysis.propagation.moments import Moments
-from initaudit.diagnosis.suspects import (
-    GROSS,
-    USUAL,
-    Cause,
-    accomplices,
-    healthy_moments,
-    is_reshaped_by_training,
-    off_by,
-    suspects,
-)
+from initaudit.diagnosis import suspects
+from initaudit.diagnosis.suspects import GROSS, USUAL, Cause, is_reshaped_by_training, off_by
 from initaudit.diagnosis.symptoms import NOTHING, Limits, Symptom, size
 from initaudit.model.hints import Structure
 
@@ -100,7 +92,9 @@ class _Search:
         }
 
     def _flow(self, names: list[str]) -> Flow:
-        changed = self._benefit_of_doubt | self._cured | healthy_moments(self._facts, names)
+        changed = (
+            self._benefit_of_doubt | self._cured | suspects.healthy_moments(self._facts, names)
+        )
         return self._facts.propagate(changed) if changed else self._facts.predicted
 
     def _after(self, names: list[str]) -> float:
@@ -157,7 +151,9 @@ class _Search:
             return None
         if self._measured and self._is_layer_scaled(node, found):
             return None
-        groups = {c: n for c, n in suspects(facts, symptom, node, flow).items() if c not in tried}
+        groups = {
+            c: n for c, n in suspects.groups(facts, symptom, node, flow).items() if c not in tried
+        }
         weights = [facts.layer_named[name] for name in groups.get(Cause.WEIGHTS, ())]
         gross = [layer.name for layer in off_by(weights, GROSS)]
         warning, error = self._limits.of(symptom, len({x.node for x in weights}), bool(gross))
@@ -178,7 +174,9 @@ class _Search:
         if symptom is Symptom.VANISHES and not self._knows_skips:
             effect += " A skip connection that the file does not show would help; --model tells."
         if symptom is Symptom.VANISHES and cause is Cause.WEIGHTS:
-            others = accomplices(facts, names, node, self._cured | healthy_moments(facts, names))
+            others = suspects.accomplices(
+                facts, names, node, self._cured | suspects.healthy_moments(facts, names)
+            )
         # With no tensor to blame, a wrong guess about the graph is the likelier cause.
         guessed = not cause and (facts.guesses.made or facts.guesses.unconnected)
         severe = found >= min(math.sqrt(warning * error), error) if cause else not guessed
@@ -200,5 +198,5 @@ def diagnose(facts: Facts, limits: Limits) -> Iterator[Fault]:
             yield fault
             tried[symptom].add(fault.cause)
             if fault.cause:
-                cured = cured | healthy_moments(facts, fault.tensors)
+                cured = cured | suspects.healthy_moments(facts, fault.tensors)
                 pending = [symptom for symptom in tried if None not in tried[symptom]]

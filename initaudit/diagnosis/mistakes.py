@@ -22,11 +22,8 @@ BIN_WIDTH = 0.03
 
 
 def _could_be_mistaken(layer: Layer) -> bool:
-    if (
-        layer.kind in (Kind.EMBEDDING, Kind.RECURRENT)
-        or layer.ahead.cancelled
-        or layer.standardized
-    ):
+    scale_counts = not (layer.ahead.cancelled or layer.standardized)
+    if layer.kind in (Kind.EMBEDDING, Kind.RECURRENT) or not scale_counts:
         return False
     std, size = layer.stats.std, layer.stats.size
     plain = (*COMMON_STDS, scheme_std("pytorch_default", layer.fan_in, layer.fan_out))
@@ -46,11 +43,8 @@ def _fixed_stds(layers: Sequence[Layer]) -> set[int]:
     for layer in layers:
         for step in (-1, 0, 1) if layer.stats.std else ():
             bins[_bin(layer) + step].append(layer)
-    return {
-        key
-        for key, alike in bins.items()
-        if min(len({x.fan_in for x in alike}), len({x.fan_out for x in alike})) >= MANY_FANS
-    }
+    fans = {key: ({x.fan_in for x in xs}, {x.fan_out for x in xs}) for key, xs in bins.items()}
+    return {key for key, distinct in fans.items() if min(map(len, distinct)) >= MANY_FANS}
 
 
 def mistaken(

@@ -49,13 +49,10 @@ def is_defective(layer: Layer) -> bool:
     return shifted or layer.state in (State.CONSTANT, State.CORRUPT)
 
 
-def healthy_moments(facts: Facts, names: Iterable[str]) -> dict[str, Moments]:
-    return {
-        name: Moments(0.0, healthy_std(facts, layer) ** 2)
-        if (layer := facts.layer_named.get(name))
-        else Moments(facts.vectors[name].neutral)
-        for name in names
-    }
+def healthy_moments(facts: Facts, names: list[str]) -> dict[str, Moments]:
+    layers = [layer for layer in map(facts.layer_named.get, names) if layer]
+    drawn = {layer.name: Moments(0.0, healthy_std(facts, layer) ** 2) for layer in layers}
+    return {name: drawn.get(name) or Moments(facts.vectors[name].neutral) for name in names}
 
 
 def off_by(layers: Iterable[Layer], factor: float) -> list[Layer]:
@@ -75,7 +72,7 @@ def _weights(layers: list[Layer], symptom: Symptom, flow: Flow) -> list[Layer]:
     return [] if sound else large
 
 
-def suspects(facts: Facts, symptom: Symptom, node: int, flow: Flow) -> dict[Cause, list[str]]:
+def groups(facts: Facts, symptom: Symptom, node: int, flow: Flow) -> dict[Cause, list[str]]:
     """Among the tensors that the node depends on."""
     before, ahead = facts.topology.ancestors(node), facts.topology.ahead
     placed = [x for x in facts.learning if x.node in before and not x.standardized]
@@ -95,7 +92,7 @@ def suspects(facts: Facts, symptom: Symptom, node: int, flow: Flow) -> dict[Caus
         tables = [x for x in tables if x.stats.std * x.multiplier > USUAL]
         odd = [vector for vector, gain in gains.items() if gain > OFF]
         ends = [x for x in layers if x.role is Role.BRANCH_END and not x.ahead.norm]
-    groups = {
+    found = {
         Cause.DEFECTS: [x.name for x in defective],
         Cause.WEIGHTS: [x.name for x in _weights(layers, symptom, flow)],
         Cause.BIASES: [
@@ -105,7 +102,7 @@ def suspects(facts: Facts, symptom: Symptom, node: int, flow: Flow) -> dict[Caus
         Cause.EMBEDDINGS: [x.name for x in tables],
         Cause.BRANCH_ENDS: [x.name for x in ends if x.stats.std > healthy_std(facts, x)],
     }
-    return {cause: list(dict.fromkeys(names)) for cause, names in groups.items() if names}
+    return {cause: list(dict.fromkeys(names)) for cause, names in found.items() if names}
 
 
 def accomplices(

@@ -72,9 +72,6 @@ def size(facts: Facts, flow: Flow, symptom: Symptom) -> tuple[float, int]:
         return max((max(flow[i].signal / flow[i].dilution, NOTHING) ** -0.5, i) for i in nodes)
     if symptom is Symptom.CHAOTIC:
         return max((math.sqrt(flow[i].chaos), i) for i in nodes)
-    outputs = [
-        x.output
-        for x in facts.layers
-        if x.output is not None and (x.role is Role.HEAD or flow[x.output].rms > OVERFLOW)
-    ]
+    placed = {layer.output: layer.role for layer in facts.layers if layer.output is not None}
+    outputs = [i for i, role in placed.items() if role is Role.HEAD or flow[i].rms > OVERFLOW]
     return max((flow[i].rms, i) for i in (*nodes, *outputs))

@@ -86,11 +86,8 @@ def _fixup(site: Site) -> list[Repair]:
 
 def _isometric(site: Site) -> list[Repair]:
     layer = site.layer
-    if (
-        site.position < ISOMETRIC_FROM
-        or layer.kind in (Kind.EMBEDDING, Kind.DEPTHWISE)
-        or len(layer.parts) > 1
-    ):
+    plain = layer.kind not in (Kind.EMBEDDING, Kind.DEPTHWISE) and len(layer.parts) == 1
+    if site.position < ISOMETRIC_FROM or not plain:
         return _he(site)
     side = min(layer.tensor.shape[0], stored_fans(layer)[0])
     tau = site.tau or side / 2

@@ -59,11 +59,8 @@ class FileCopy:
 
     def _copy_around(self, source: InputFile, changing: list[StoredTensor]) -> None:
         """Copy all but the bytes that are sure to be overwritten."""
-        holes = sorted(
-            (part.span.offset + part.reach.start, part.span.offset + part.reach.stop)
-            for part in changing
-            if part.contiguous
-        )
+        whole = ((part.span.offset, part.reach) for part in changing if part.contiguous)
+        holes = sorted((base + reach.start, base + reach.stop) for base, reach in whole)
         with self._path.open("wb") as copy:
             done = 0
             for start, stop in [*holes, (source.size, source.size)]:

@@ -6,18 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from initaudit.errors import NotAModelError, ReadError
-from initaudit.formats import limits, sharded
+from initaudit.formats import limits, search, sharded
 from initaudit.formats.archive import Archive
-from initaudit.formats.search import (
-    DISTRIBUTED_METADATA,
-    DISTRIBUTED_SUFFIX,
-    MODEL_SUFFIXES,
-    STANDARD_STEMS,
-    Folder,
-    is_index,
-    search,
-    stem_of,
-)
+from initaudit.formats.search import DISTRIBUTED_METADATA, STANDARD_STEMS, Folder, is_index, stem_of
 from initaudit.formats.side_files import open_input
 from initaudit.formats.signatures import kind_of
 from initaudit.formats.source import InputFile
@@ -54,7 +45,7 @@ def _read_folder(path: Path) -> Model:
             if name in folder.names:
                 return _read_file(path / name)
     models = []
-    for found in dict.fromkeys(search(path)):
+    for found in dict.fromkeys(search.search(path)):
         with suppress(NotAModelError):
             models.append(read(found))
         if len(models) > 1:
@@ -71,7 +62,7 @@ def _read_file(path: Path) -> Model:
     file = open_input(path)
     if path.name == DISTRIBUTED_METADATA:
         return _read_folder(path.parent)
-    if path.suffix == DISTRIBUTED_SUFFIX:
+    if path.suffix == search.DISTRIBUTED_SUFFIX:
         raise shard_error(path)
     folder = Folder(path.parent)
     is_shard = SHARD_NAME.search(path.name)
@@ -93,7 +84,7 @@ def _owns_config(path: Path, folder: Folder) -> bool:
         return False
     if stem_of(path.name) in STANDARD_STEMS:
         return True
-    stems = {stem_of(name) for name in folder.names if name.endswith(MODEL_SUFFIXES)}
+    stems = {stem_of(name) for name in folder.names if name.endswith(search.MODEL_SUFFIXES)}
     return stems <= {stem_of(path.name)}
 
 

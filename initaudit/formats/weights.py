@@ -103,11 +103,8 @@ def _models(groups: list[Group]) -> list[Group]:
     with_matrices = [group for group in parts if group.most_axes >= 2]
     if len(with_matrices) == 1:
         return with_matrices
-    plain = [
-        group
-        for group in groups
-        if group.named and group.most_axes >= 2 and DATA_KEYS.isdisjoint(group.leaves)
-    ]
+    named = [group for group in groups if group.named and group.most_axes >= 2]
+    plain = [group for group in named if DATA_KEYS.isdisjoint(group.leaves)]
     return parts if with_matrices or not plain else plain
 
 

@@ -68,13 +68,10 @@ def _absorb(finding: Finding, other: Finding) -> Finding:
     adds = other.explains is Explains.SYMPTOM or other.severity is Severity.ERROR
     news = [part for part in other.message.split(". ") if part.rstrip(".") not in finding.message]
     repaired = {repair.tensor for repair in finding.repairs}
-    return finding._replace(
-        severity=max(finding.severity, other.severity),
-        message=f"{finding.message} {'. '.join(news).rstrip('.')}."
-        if adds and news
-        else finding.message,
-        repairs=(*finding.repairs, *(r for r in other.repairs if r.tensor not in repaired)),
-    )
+    message = finding.message + f" {'. '.join(news).rstrip('.')}." * bool(adds and news)
+    repairs = (*finding.repairs, *(one for one in other.repairs if one.tensor not in repaired))
+    severity = max(finding.severity, other.severity)
+    return finding._replace(severity=severity, message=message, repairs=repairs)
 
 
 def merge(findings: Iterable[Finding]) -> list[Finding]:

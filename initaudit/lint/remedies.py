@@ -6,16 +6,8 @@ from initaudit.analysis.healthy import MODEST_STD, healthy_std
 from initaudit.analysis.layers import Kind, Layer, Role
 from initaudit.diagnosis.suspects import is_defective
 from initaudit.model import ops
-from initaudit.repair.actions import (
-    DeltaOrthogonal,
-    Fill,
-    Normal,
-    Orthogonal,
-    Region,
-    Repair,
-    Rescale,
-    StepSizes,
-)
+from initaudit.repair import actions
+from initaudit.repair.actions import Fill, Normal, Orthogonal, Region, Repair, Rescale
 
 
 def region_of(layer: Layer, index: int) -> Region | None:
@@ -72,7 +64,7 @@ def bias_start(facts: Facts, name: str, keep: bool) -> list[Repair]:
     """Zero, but for forget gates and step sizes. ``keep`` leaves a bias that is right already."""
     layer = facts.vectors[name].layer
     if layer and sets_step_sizes(facts, layer):
-        return [] if keep and is_deliberate(facts, name) else [Repair(name, StepSizes())]
+        return [] if keep and is_deliberate(facts, name) else [Repair(name, actions.StepSizes())]
     gates = set_forget_gates(facts, name, 1.0) if layer and name == layer.biases[-1] else []
     prior = layer and layer.role is Role.HEAD and is_deliberate(facts, name)
     if keep and not gates and (facts.stats[name].zero or prior):
@@ -88,7 +80,7 @@ def orthogonal(facts: Facts, layer: Layer, gain: float | None = None) -> list[Re
     op = None if layer.node is None else facts.topology.nodes[layer.node].op
     centred = layer.taps > 1 and all(length % 2 for length in layer.tensor.shape[2:])
     if centred and isinstance(op, ops.Conv) and op.stride == 1 and not op.transposed:
-        return [Repair(layer.name, DeltaOrthogonal(gain, layer.groups))]
+        return [Repair(layer.name, actions.DeltaOrthogonal(gain, layer.groups))]
     if layer.kind is Kind.LINEAR and len(layer.tensor.shape) == 3:
         regions = [Region(0, index, index + 1) for index in range(layer.tensor.shape[0])]
         return [Repair(layer.name, Orthogonal(gain), region) for region in regions]

@@ -69,17 +69,9 @@ ACTIVATIONS: dict[str, Callable[..., Array]] = {
 
 #: Activations, and the pieces that others are spelled with. A clamp is a ``hardtanh``.
 FUNCTIONS: dict[str, Callable[..., Array]] = ACTIVATIONS | {
-    "abs": np.abs,
-    "cos": np.cos,
+    **{name: getattr(np, name) for name in ("abs", "cos", "exp", "expm1", "log", "log1p")},
+    **{name: getattr(np, name) for name in ("reciprocal", "sign", "sqrt", "square")},
     "erf": lambda x: 1 - _erfc(x),
-    "exp": np.exp,
-    "expm1": np.expm1,
-    "log": np.log,
-    "log1p": np.log1p,
     "neg": np.negative,
-    "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / np.sqrt(x),
-    "sign": np.sign,
-    "sqrt": np.sqrt,
-    "square": np.square,
 }

@@ -29,8 +29,6 @@ def match_keys(own: Iterable[str], stored: Iterable[str]) -> dict[str, str]:
     votes.update((none, prefix) for prefix in _prefixes(theirs, set(ours)))
     votes.update((prefix, none) for prefix in _prefixes(ours, set(theirs)) if prefix)
     (dropped, added), _ = votes.most_common(1)[0]
-    return {
-        key: theirs[wanted]
-        for path, key in ours.items()
-        if path[: len(dropped)] == dropped and (wanted := added + path[len(dropped) :]) in theirs
-    }
+    kept = {key: path for path, key in ours.items() if path[: len(dropped)] == dropped}
+    wanted = {key: added + path[len(dropped) :] for key, path in kept.items()}
+    return {key: theirs[path] for key, path in wanted.items() if path in theirs}

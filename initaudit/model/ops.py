@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
+from typing import dataclass_transform
 
 import numpy as np
 
@@ -64,24 +65,25 @@ class Cell(Enum):
         return {Cell.LSTM: 4, Cell.GRU: 3}.get(self, 1)
 
 
-@dataclass(frozen=True)
+@dataclass_transform(frozen_default=True)
 class Op:
-    """Two ops are equal if they have one type and the same settings."""
+    """Each subclass is a frozen dataclass. Ops are equal if their type and settings are."""
+
+    def __init_subclass__(cls) -> None:
+        if cls.__base__ is Op or "__annotations__" in vars(cls):
+            dataclass(frozen=True)(cls)
 
 
-@dataclass(frozen=True)
 class Input(Op):
     """() One of the model's arguments."""
 
 
-@dataclass(frozen=True)
 class Stored(Op):
     """() A tensor of ``Model.tensors``."""
 
     name: str
 
 
-@dataclass(frozen=True)
 class Constant(Op):
     """() Values that no key names. Unknown ones are taken to be of unit size."""
 
@@ -101,7 +103,6 @@ class Index(Op):
     """(*sources) An integer or boolean value: token ids, a comparison, an argmax."""
 
 
-@dataclass(frozen=True)
 class Product(Op):
     """A sum of products over the channels of its first operand."""
 
@@ -113,14 +114,12 @@ class Linear(Product):
     """(x, weight) The weight is (out, in)."""
 
 
-@dataclass(frozen=True)
 class MatMul(Product):
     """(a, b) Either side may be a weight, so ``x @ w`` reads it as (in, out)."""
 
     inner: int | None = None
 
 
-@dataclass(frozen=True)
 class Conv(Product):
     """(x, weight)"""
 
@@ -136,7 +135,6 @@ class Embedding(Op):
     """(ids, table)"""
 
 
-@dataclass(frozen=True)
 class Recurrent(Op):
     """(x, input weight, hidden weight, *biases) One layer. A weight may stack directions."""
 
@@ -145,7 +143,6 @@ class Recurrent(Op):
     forget_gate: int = 1
 
 
-@dataclass(frozen=True)
 class Attention(Op):
     """(query, key, value) Without a scale, the logits are divided by the root of the head size."""
 
@@ -154,7 +151,6 @@ class Attention(Op):
     tokens: int | None = None
 
 
-@dataclass(frozen=True)
 class Norm(Op):
     """(x) Without gain or shift, which are a ``Multiply`` and an ``Add`` after it."""
 
@@ -166,7 +162,6 @@ class Norm(Op):
     factor: float = 1.0
 
 
-@dataclass(frozen=True)
 class Function(Op):
     """(x) One of ``functions.FUNCTIONS``, with its parameters."""
 
@@ -204,7 +199,6 @@ class Maximum(Binary): ...
 class Minimum(Binary): ...
 
 
-@dataclass(frozen=True)
 class Reduce(Op):
     """(x) Each result stands for ``size`` values."""
 
@@ -216,7 +210,6 @@ class Pool(Reduce):
     """(x) A mean or a maximum over positions."""
 
 
-@dataclass(frozen=True)
 class Softmax(Op):
     """(x) Over ``size`` values."""
 
@@ -224,7 +217,6 @@ class Softmax(Op):
     log: bool = False
 
 
-@dataclass(frozen=True)
 class Dropout(Op):
     """(x)"""
 
@@ -239,14 +231,12 @@ class PixelShuffle(Move):
     """(x) Neighbouring channels are spread over neighbouring positions."""
 
 
-@dataclass(frozen=True)
 class Transpose(Op):
     """(x) Without ``perm`` the axes are reversed."""
 
     perm: tuple[int, ...] | None = None
 
 
-@dataclass(frozen=True)
 class Slice(Op):
     """(x) One piece of a split, chunk, unbind or slice."""
 
@@ -254,7 +244,6 @@ class Slice(Op):
     bounds: tuple[int, int] | None = None
 
 
-@dataclass(frozen=True)
 class Concat(Op):
     """(*parts) Concatenated or stacked. ``sizes`` are in proportion to those of the parts."""
 
@@ -265,7 +254,6 @@ class Select(Op):
     """(*choices) Each element comes from one: where, scatter, if. The condition is left out."""
 
 
-@dataclass(frozen=True)
 class Opaque(Op):
     """(*inputs) An op without a translation, under the source's own name for it."""
 

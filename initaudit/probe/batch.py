@@ -10,15 +10,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from initaudit.probe.inputs import (
-    INTEGERS,
-    ROWS,
-    TOKENS,
-    USUAL_VOCABULARY,
-    VECTOR_ROWS,
-    InputSpec,
-    as_arguments,
-)
+from initaudit.probe import inputs
+from initaudit.probe.inputs import ROWS, TOKENS, VECTOR_ROWS, InputSpec, as_arguments
 from initaudit.probe.tensors import type_name
 
 #: A trace needs no statistics, but a batch norm needs two rows.
@@ -102,7 +95,7 @@ def _is_time_first(layer: nn.Module | None) -> bool:
 def _vocabulary(module: nn.Module) -> int:
     """The rows of the first embedding table, which is taken to be the one that reads the ids."""
     tables: Any = (layer for layer in module.modules() if _is(layer, "Embedding", "EmbeddingBag"))
-    return next((len(table.weight) for table in tables), USUAL_VOCABULARY)
+    return next((len(table.weight) for table in tables), inputs.USUAL_VOCABULARY)
 
 
 def prepare(module: nn.Module, example: Any, vocabulary: int | None = None) -> Batch:
@@ -119,7 +112,7 @@ def prepare(module: nn.Module, example: Any, vocabulary: int | None = None) -> B
         if item.dtype is None and (reads_ids or (item.name or "").endswith("_ids")):
             item = item._replace(dtype="int64")
         values = torch.tensor(item.sample(vocabulary or _vocabulary(module), next(seeds)))
-        if item.dtype in INTEGERS:
+        if item.dtype in inputs.INTEGERS:
             return values
         return values.to(getattr(torch, item.dtype) if item.dtype else usual)
 

@@ -16,15 +16,7 @@ import torch
 from torch import nn
 
 from initaudit.errors import UsageError
-from initaudit.formats.pt2.program import (
-    ATEN,
-    SCALAR_TYPES,
-    Instruction,
-    Interpreter,
-    Payload,
-    Program,
-    module_stack,
-)
+from initaudit.formats.pt2.program import ATEN, SCALAR_TYPES, Instruction, Interpreter, Program
 from initaudit.model.network import Model
 from initaudit.probe.batch import prepare
 from initaudit.probe.inputs import InputSpec, vocabulary_of
@@ -56,11 +48,14 @@ MEMORY_FORMATS = {
 }
 
 
+def _call(function: Callable[..., Any], instruction: Instruction) -> Any:
+    return function(*instruction.args, **instruction.kwargs)
+
+
 class _Scope(nn.Module):
     """Lends its path to the op that is run through it."""
 
-    def forward(self, function: Callable[..., Any], instruction: Instruction) -> Any:
-        return function(*instruction.args, **instruction.kwargs)
+    forward = staticmethod(_call)
 
 
 class _Executor(Interpreter):
@@ -84,11 +79,8 @@ class _Executor(Interpreter):
         name, _, overload = instruction.target.removeprefix(ATEN).partition(".")
         if instruction.target.startswith(ATEN) and name not in REFUSED:
             full = f"aten::{name}" + f".{overload}" * (overload != "default")
-            if (
-                name.isidentifier()
-                and overload.isidentifier()
-                and torch._C._dispatch_has_kernel(full)
-            ):
+            well_formed = name.isidentifier() and overload.isidentifier()
+            if well_formed and torch._C._dispatch_has_kernel(full):
                 function: Callable[..., Any] = getattr(getattr(torch.ops.aten, name), overload)
                 return function
         raise self.program.file.error(
@@ -106,17 +98,14 @@ class _Executor(Interpreter):
         if special == "wrap_with_autocast":
             with torch.autocast(self._device.type, *args[1:4]):
                 return self.call(args[4], args[5:])
-        path = next((path for path, _ in reversed(module_stack(instruction.node))), "")
+        path = next((path for path, _ in reversed(instruction.modules)), "")
         function = self._function(instruction)
-        result = (
-            self._scopes[path](function, instruction)
-            if path in self._scopes
-            else function(*args, **instruction.kwargs)
-        )
+        result = self._scopes.get(path, _call)(function, instruction)
         return result if isinstance(result, (tuple, list)) else [result]
 
 
-def _load(program: Program, key: str, payload: Payload) -> torch.Tensor:
+def _load(program: Program, key: str) -> torch.Tensor:
+    payload = program.constants.get(key) or program.weights[key]
     if payload.data is None:
         raise program.file.error(f"keeps {key!r} as a pickle, which is never loaded; use --model")
     raw = bytearray(payload.data.read(0, payload.data.size))
@@ -139,9 +128,9 @@ class ExportedModule(nn.Module):
                 values = materialize(tensor)
                 tied[tensor.identity] = nn.Parameter(values) if tensor.trainable else values
             self._hold(key, tied[tensor.identity])
-        for key, payload in (program.weights | program.constants).items():
+        for key in program.weights | program.constants:
             if key not in model.tensors:
-                self._hold(key, _load(program, key, payload))
+                self._hold(key, _load(program, key))
 
     def _hold(self, key: str, tensor: torch.Tensor) -> None:
         if isinstance(tensor, nn.Parameter):

@@ -19,11 +19,8 @@ def normalize_on_the_batch(
         output = node.output[0] if node.output else ""
         value = values.get(output)
         # One row of plain features has no statistics.
-        if (
-            value is None
-            or value.node is None
-            or (value.shape and value.shape[:1] + value.shape[2:] == (1,))
-        ):
+        one_row = value and value.shape and value.shape[:1] + value.shape[2:] == (1,)
+        if value is None or value.node is None or one_row:
             nodes.append(node)
             continue
         layer = (

@@ -147,11 +147,8 @@ def probe_onnx(model: Model, example_inputs: Any = None, device: Any = None) -> 
             raise ReadError(f"{model.path} does not run in onnxruntime {failure}{advice}")
     measured = _measure(graph, runs, rows(feeds[0]))
     logits = next((runs[0].get(i) for i in graph.outputs[:1] if reads_as_logits(graph, i)), None)
-    measurements = Measurements(
-        {graph_ids[index]: found for index, found in measured.items() if index in graph_ids},
-        device,
-        backward=False,
-        first_loss=None if logits is None else _first_loss(logits),
-    )
+    nodes = {graph_ids[index]: found for index, found in measured.items() if index in graph_ids}
+    loss = None if logits is None else _first_loss(logits)
+    measurements = Measurements(nodes, device, backward=False, first_loss=loss)
     note = f"onnxruntime ran it forward only, on {describe(feeds[0])}: gradients are predicted."
     return replace(model, measurements=measurements, notes=[*model.notes, note])

@@ -14,15 +14,8 @@ from initaudit.errors import UsageError
 from initaudit.formats.onnx.reader import Parsed
 from initaudit.model.dtypes import Array
 from initaudit.model.network import Model
-from initaudit.probe.inputs import (
-    INTEGERS,
-    ROWS,
-    TOKENS,
-    VECTOR_ROWS,
-    InputSpec,
-    as_arguments,
-    vocabulary_of,
-)
+from initaudit.probe import inputs
+from initaudit.probe.inputs import INTEGERS, ROWS, TOKENS, VECTOR_ROWS, InputSpec
 from initaudit.probe.onnx_norms import normalize_on_the_batch
 
 #: Lengths to try for the free axes of a float input, by its rank.
@@ -78,7 +71,7 @@ class Runnable:
 
     def _given(self, example: Any) -> dict[str, Any]:
         names = [entry.name for entry in self._inputs]
-        rest, given = as_arguments(() if example is None else example)
+        rest, given = inputs.as_arguments(() if example is None else example)
         free: list[Any] = [name for name in names if name not in given]
         given |= zip([*free, *range(len(rest))], rest, strict=False)
         if not given.keys() <= set(names):
@@ -87,7 +80,7 @@ class Runnable:
 
     def batches(self, example: Any, model: Model) -> Iterator[list[Feed]]:
         """Inputs to try, each as several runs: the user's, and dummies for the rest."""
-        given, vocabulary, tried = self._given(example), vocabulary_of(model.graph), set()
+        given, vocabulary, tried = self._given(example), inputs.vocabulary_of(model.graph), set()
         for attempt in range(max(map(len, LENGTHS.values()))):
             feed = self._feed(given, vocabulary, attempt, 0)
             if describe(feed) in tried:

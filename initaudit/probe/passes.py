@@ -103,12 +103,8 @@ class _Passes:
             if backward:
                 loss.backward(inputs=watcher.gradient_targets or None)
             fields = watcher.meter.fields(to_numpy)
-            run = Measurements(
-                {},
-                str(outputs[0].device if outputs else self._device),
-                backward,
-                first_loss=None if entropy is None else entropy.item(),
-            )
+            device = str(outputs[0].device if outputs else self._device)
+            run = Measurements({}, device, backward, None if entropy is None else entropy.item())
         del outputs, loss, entropy
         if watcher.noisy:
             self._remeasure_signal(graph, fields, None)
@@ -134,11 +130,9 @@ class _Passes:
 
     def _resolve(self, graph: Graph, fields: Fields, resolution: float) -> None:
         """Where rounding may have swallowed the signal, measure it in float64, or not at all."""
+        signals = [found for found in fields.values() if found.get("signal") is not None]
         lost = [
-            found
-            for found in fields.values()
-            if found.get("signal") is not None
-            and found["signal"] < ROUNDING_STEPS * resolution * found["rms"] < math.inf
+            x for x in signals if x["signal"] < ROUNDING_STEPS * resolution * x["rms"] < math.inf
         ]
         if not lost or resolution <= torch.finfo(torch.float64).eps:
             return

@@ -44,12 +44,9 @@ def is_out_of_memory(error: BaseException) -> bool:
 def blame(error: BaseException, doing: str) -> ModelCodeError:
     """An error from the user's code, with the last line of theirs that it passed."""
     libraries = (Path(torch.__file__).parent, Path(__file__).parent)
-    places = [
-        f" ({frame.filename}, line {frame.lineno})"
-        for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith("<")
-        and not any(map(Path(frame.filename).is_relative_to, libraries))
-    ]
+    frames = [x for x in traceback.extract_tb(error.__traceback__) if x.filename[:1] != "<"]
+    theirs = [x for x in frames if not any(map(Path(x.filename).is_relative_to, libraries))]
+    places = [f" ({frame.filename}, line {frame.lineno})" for frame in theirs]
     message = " ".join(str(error).split())[-600:]
     return ModelCodeError(f"{doing} raised {type(error).__name__}: {message}{''.join(places[-1:])}")
 

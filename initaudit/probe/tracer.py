@@ -48,12 +48,8 @@ class Invocation(NamedTuple):
 
 
 def tensors_in(items: Sequence[Any]) -> list[torch.Tensor]:
-    return [
-        item
-        for group in items
-        for item in (group if isinstance(group, (list, tuple)) else (group,))
-        if isinstance(item, torch.Tensor)
-    ]
+    groups = (item if isinstance(item, (list, tuple)) else (item,) for item in items)
+    return [item for group in groups for item in group if isinstance(item, torch.Tensor)]
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

@@ -118,13 +118,10 @@ class Watcher(Tracer):
         for node in nodes:
             self._inspect(call, node, outputs[0])
         varies = self.value(outputs[0]).varies
-        if any(
-            isinstance(node.op, ops.Embedding)
-            or (
-                varies and (weighted or isinstance(node.op, ALWAYS_MEASURED) or is_activation(node))
-            )
-            for node in nodes
-        ):
+        matters = any(
+            weighted or isinstance(x.op, ALWAYS_MEASURED) or is_activation(x) for x in nodes
+        )
+        if (varies and matters) or any(isinstance(node.op, ops.Embedding) for node in nodes):
             self.measure(outputs[0])
         self._activation_input = None
 

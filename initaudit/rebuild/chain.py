@@ -145,11 +145,8 @@ class Chain(Builder):
         side = setting([unit.attrs], ("kernel_size",), int)
         is_max, is_mean = unit.is_a(names.MAX_POOL), unit.is_a(names.MEAN_POOL)
         # A global pool is added by the linear layer that needs it.
-        if (
-            not signal.grid
-            or not (is_max or is_mean)
-            or (unit.is_a(names.GLOBAL_POOL) and not side)
-        ):
+        is_global = unit.is_a(names.GLOBAL_POOL) and not side
+        if not signal.grid or not (is_max or is_mean) or is_global:
             return signal
         size = side * side if side and not unit.kind.endswith("1d") else side or PATCH
         node = self.add(ops.Pool(Reduction.MEAN if is_mean else Reduction.MAX, size), signal.node)

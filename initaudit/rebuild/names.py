@@ -27,12 +27,10 @@ class Words:
         if name not in self._seen:
             if len(self._seen) > 4096:
                 self._seen.clear()
-            self._seen[name] = (
-                name in self._exact
-                or name.startswith(self._starts)
-                or name.endswith(self._ends)
-                or any(part in name for part in self._inside)
+            at_an_end = (
+                name in self._exact or name.startswith(self._starts) or name.endswith(self._ends)
             )
+            self._seen[name] = at_an_end or any(part in name for part in self._inside)
         return self._seen[name]
 
 

@@ -206,12 +206,8 @@ def arrange(unit: Unit, guesses: Guesses) -> None:
         together = any(
             a.type is b.type is Type.NORM and a.word == b.word for a, b in pairwise(sized)
         )
-        misfit = any(
-            b.type is Type.NORM
-            and a.type is Type.LINEAR
-            and a.width_in == b.width_in != a.width_out
-            for a, b in pairwise(sized)
-        )
+        pairs = [(a, b) for a, b in pairwise(sized) if (a.type, b.type) == (Type.LINEAR, Type.NORM)]
+        misfit = any(a.width_in == b.width_in != a.width_out for a, b in pairs)
         if together or misfit:
             unit.children = _with_norms(unit.children, norms, by_width=False)
     unit.children = _zipped(_blocks_after_upsamplers(unit.children))

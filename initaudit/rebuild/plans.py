@@ -145,11 +145,8 @@ class BlockPlan:
             elif cosine:
                 yield place._replace(inside=norms[index])
             else:
-                yield (
-                    place._replace(before=norms[index])
-                    if first
-                    else place._replace(after=norms[index])
-                )
+                norm = norms[index]
+                yield place._replace(before=norm) if first else place._replace(after=norm)
 
     def _looks_pre_norm(self) -> bool:
         holder = self.norms[0].parent

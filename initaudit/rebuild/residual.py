@@ -65,11 +65,7 @@ def _is_surely_residual(block: Unit) -> bool:
         return True
     if any(c.type is Type.SCALE or c.word in names.BESIDE_A_SKIP for c in block.children):
         return True
-    if (
-        block.entry is not None
-        and block.entry.type is Type.NORM
-        and block.entry.norms_each_position
-    ):
+    if block.entry and block.entry.type is Type.NORM and block.entry.norms_each_position:
         return True
     layers = _main_layers(block.children)
     widens = bool(layers) and layers[-1].width_in > block.width_out
@@ -168,12 +164,8 @@ class Blocks:
         result = Signal(node, out.width, grid=out.grid or signal.grid)
         # The sum of a branch that is wider inside, or ends in its activation, stays linear.
         widens = _main_layers(body)[-1].width_in > out.width
-        if (
-            is_stream
-            or widens
-            or isinstance(chain.nodes[out.node].op, ops.Function)
-            or own_scales(block)
-        ):
+        ends_activated = isinstance(chain.nodes[out.node].op, ops.Function)
+        if is_stream or widens or ends_activated or own_scales(block):
             return result
         after = [child for child in body[end:] if child.word in names.ANY_ACTIVATION]
         if any(child.kind == "Identity" for child in after):
@@ -224,10 +216,7 @@ class Blocks:
         assert holder is not None
         first = sublayer.units[0]
         # A layer that mixes tokens has their number for its width.
-        start = (
-            signal
-            if first.takes(signal.width)
-            else signal._replace(width=first.width_in or signal.width)
-        )
+        width = signal.width if first.takes(signal.width) else first.width_in or signal.width
+        start = signal._replace(width=width)
         with self._chain.scope(holder):
             return (self._line(holder, sublayer.units, start) or signal).node

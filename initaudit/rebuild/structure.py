@@ -108,12 +108,8 @@ class Walk:
     def line(self, unit: Unit, children: list[Unit], signal: Signal | None) -> Signal | None:
         """Some of a module's children, in order. One that only fits the last input runs beside."""
         chain, listed = self._chain, unit.is_list or unit.is_sequence
-        if (
-            not listed
-            and signal
-            and not signal.pending
-            and (out := self._sublayers.gated(children, signal))
-        ):
+        unactivated = None if listed or (signal and signal.pending) else signal
+        if unactivated and (out := self._sublayers.gated(children, unactivated)):
             return out
         # Where activations are entries of a list, a layer without one after it has none.
         explicit = listed and (unit.has_slots or unit.is_sequence)

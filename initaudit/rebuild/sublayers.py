@@ -127,11 +127,8 @@ class Sublayers:
         siblings = unit.parent.children if unit.parent else []
         in_line = (c for c in reversed(siblings) if c.layers and c.word not in names.SHORTCUT)
         at_end = unit is next(in_line, None)
-        signal = (
-            signal.without_activation()
-            if at_end and signal.support < Support.SLOT
-            else chain.activate(signal)
-        )
+        linear = at_end and signal.support < Support.SLOT
+        signal = signal.without_activation() if linear else chain.activate(signal)
         first, second = (leaf for leaf in leaves if leaf.layers)
         functions = [function for leaf in leaves if (function := stated(leaf))]
         gates = [f for f in functions if f.name.endswith("sigmoid")] or [

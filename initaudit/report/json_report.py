@@ -77,10 +77,5 @@ def dumps(document: Any) -> str:
 
 
 def render(run: Run) -> str:
-    return dumps(
-        {
-            "version": VERSION,
-            "models": [model_entry(outcome) for outcome in run.outcomes],
-            "errors": [failure._asdict() for failure in run.failures],
-        }
-    )
+    models, errors = [*map(model_entry, run.outcomes)], [x._asdict() for x in run.failures]
+    return dumps({"version": VERSION, "models": models, "errors": errors})

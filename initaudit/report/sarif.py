@@ -78,12 +78,6 @@ def render(run: Run) -> str:
     rules = [_rule(rule) for rule in all_rules().values()]
     results = [_result(one, finding) for one in run.outcomes for finding in one.result.findings]
     driver = {"name": "initaudit", "version": __version__, "rules": rules}
-    return dumps(
-        {
-            "$schema": "https://json.schemastore.org/sarif-2.1.0.json",
-            "version": "2.1.0",
-            "runs": [
-                {"tool": {"driver": driver}, "invocations": [_invocation(run)], "results": results}
-            ],
-        }
-    )
+    runs = [{"tool": {"driver": driver}, "invocations": [_invocation(run)], "results": results}]
+    schema = "https://json.schemastore.org/sarif-2.1.0.json"
+    return dumps({"$schema": schema, "version": "2.1.0", "runs": runs})

@@ -159,12 +159,8 @@ class Projects:
 
     def nearest(self, path: Path | None = None) -> Project:
         """The nearest settings at or above ``path``, else those of the working folder."""
-        return (
-            self._fixed
-            or (self._search(absolute(path)) if path else None)
-            or self._search(Path.cwd())
-            or self._defaults
-        )
+        own = self._fixed or (self._search(absolute(path)) if path else None)
+        return own or self._search(Path.cwd()) or self._defaults
 
     def _search(self, folder: Path) -> Project | None:
         if folder not in self._by_folder:

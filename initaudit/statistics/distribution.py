@@ -17,6 +17,11 @@ ABSURD = 1e15
 OUTLIER_STDS = 12.0
 #: The mean's singular value, over the largest that the random part gives.
 DOMINANT_MEAN = 1.5
+#: Squared norms of random lines of length n have a relative variance near 2/n. Under this over n,
+#: they were made equal.
+EQUAL_NORMS = 0.01
+#: A random square matrix has a rank bound of half its side; a sinusoidal table has less than this.
+TABLE_RANK = 0.4
 
 
 class Distribution(StrEnum):
@@ -87,15 +92,11 @@ def irregularity(stats: Stats) -> float:
     expected = n * m / (n + m + kurtosis - 2)
     # The sketch's own noise, and that of the draw.
     error = math.sqrt(0.3 * min(n, m) / max(n, m) / expected + 2 / (n * m) + 1e-5)
-    return max(
-        math.log(expected / matrix.rank_bound) / error,
-        _spread_excess(rows, m, kurtosis),
-        _spread_excess(columns, n, kurtosis),
-        *(
-            math.log(max(x.sum_power, 1e-9)) / math.sqrt(2 / x.total + 1e-4)
-            for x in (rows, columns)
-        ),
-    )
+    sums = [
+        math.log(max(x.sum_power, 1e-9)) / math.sqrt(2 / x.total + 1e-4) for x in (rows, columns)
+    ]
+    norms = _spread_excess(rows, m, kurtosis), _spread_excess(columns, n, kurtosis)
+    return max(math.log(expected / matrix.rank_bound) / error, *norms, *sums)
 
 
 def mean_dominance(stats: Stats, matrix: Matrix) -> float:
@@ -116,7 +117,9 @@ def _is_orthogonal(matrix: Matrix) -> bool:
     """All singular values are equal, and so are the norms along the shorter side."""
     spread = min(matrix.rows.spread, matrix.columns.spread)
     longer = max(matrix.rows.total, matrix.columns.total)
-    return matrix.side > 2 and spread < 0.01 / longer and matrix.rank_bound > 0.95 * matrix.side
+    return (
+        matrix.side > 2 and spread < EQUAL_NORMS / longer and matrix.rank_bound > 0.95 * matrix.side
+    )
 
 
 def distribution(stats: Stats, spectrum: Spectrum | None = None) -> Distribution:
@@ -134,11 +137,8 @@ def distribution(stats: Stats, spectrum: Spectrum | None = None) -> Distribution
     if rows.jumps >= 3 and rows.spread > 1:
         return Distribution.PATCHY
     few_values = sample.distinct <= min(8, sample.size // 8) and sample.zero_share > 0.4
-    if few_values or (
-        rows.spread < 0.01 / columns.total
-        and matrix.rank_bound < 0.4 * matrix.side
-        and not rows.copies
-    ):
+    equal_norms = rows.spread < EQUAL_NORMS / columns.total and not rows.copies
+    if few_values or (equal_norms and matrix.rank_bound < TABLE_RANK * matrix.side):
         return Distribution.STRUCTURED
     if _is_repeated(rows, columns.total) or _is_repeated(columns, rows.total):
         return Distribution.REPEATED

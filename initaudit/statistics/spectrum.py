@@ -63,8 +63,5 @@ def spectrum(tensor: Tensor, part: Part, peak: float) -> Spectrum:
     shares = values[values > 0] / values.sum()
     rounding = max(tensor.dtype.eps / 2, 1e-5) * values[0]
     thinned = values[np.linspace(0, len(values) - 1, min(len(values), 128)).astype(int)]
-    return Spectrum(
-        float(np.exp(-shares @ np.log(shares))),
-        int(np.count_nonzero(values > rounding)),
-        tuple(value * peak for value in thinned.tolist()),
-    )
+    effective, numerical = np.exp(-shares @ np.log(shares)), np.count_nonzero(values > rounding)
+    return Spectrum(float(effective), int(numerical), tuple((thinned * peak).tolist()))

@@ -111,17 +111,10 @@ class Stats(NamedTuple):
     def times(self, factor: float) -> Stats:
         """Those of the values times a positive factor."""
         sample, matrix = self.sample, self.matrix
-        return Stats(
-            self.size,
-            self.nans,
-            self.infinities,
-            factor * self.mean,
-            factor * self.std,
-            factor * self.low,
-            factor * self.high,
-            sample._replace(robust_std=factor * sample.robust_std, core=factor * sample.core),
-            matrix and matrix._replace(fingerprint=(*matrix.fingerprint, factor)),
-        )
+        sample = sample._replace(robust_std=factor * sample.robust_std, core=factor * sample.core)
+        matrix = matrix and matrix._replace(fingerprint=(*matrix.fingerprint, factor))
+        mean, std, low, high = (factor * x for x in (self.mean, self.std, self.low, self.high))
+        return Stats(self.size, self.nans, self.infinities, mean, std, low, high, sample, matrix)
 
 
 def _constant_sample(count: int, value: float) -> Sample:
@@ -183,16 +176,10 @@ def _lines(squares: Array, sums: Array, prints: Array) -> Lines:
     ordered = prints[order]
     tolerance = SAME_ROW * np.abs(prints).sum(1, keepdims=True)
     copies = _copies(ordered, tolerance[order])
-    return Lines(
-        count,
-        float(relative @ relative) / max(len(squares) - 1, 1),
-        float(sums @ sums / (typical * len(squares))),
-        empty,
-        copies,
-        _copies(prints, tolerance) if copies else 0,
-        jumps,
-        first_empty,
-    )
+    spread = float(relative @ relative) / max(len(squares) - 1, 1)
+    sum_power = float(sums @ sums / (typical * len(squares)))
+    adjacent = _copies(prints, tolerance) if copies else 0
+    return Lines(count, spread, sum_power, empty, copies, adjacent, jumps, first_empty)
 
 
 def _matrix(sketch: Sketch, scale: float) -> Matrix:
@@ -205,13 +192,7 @@ def _matrix(sketch: Sketch, scale: float) -> Matrix:
     bound = (
         min(total * max(sketch.projected, 0) / fourth, rows.total, columns.total) if fourth else 0.0
     )
-    fingerprint = (
-        total,
-        scale,
-        *probes[:PRINTS, 0].tolist(),
-        float(row_sums[0]),
-        float(row_sums[-1]),
-    )
+    fingerprint = (total, scale, *probes[:PRINTS, 0].tolist(), *row_sums[[0, -1]].tolist())
     return Matrix(rows, columns, bound, fingerprint)
 
 
@@ -239,13 +220,6 @@ def combine(parts: Sequence[Stats]) -> Stats:
     size = sum(part.size for part in parts)
     mean = sum(part.mean * (part.size / size) for part in parts)
     std = math.hypot(*(math.hypot(p.std, p.mean - mean) * math.sqrt(p.size / size) for p in parts))
-    return Stats(
-        size,
-        sum(part.nans for part in parts),
-        sum(part.infinities for part in parts),
-        mean,
-        std,
-        min(part.low for part in parts),
-        max(part.high for part in parts),
-        parts[-1].sample,
-    )
+    nans, infinities = sum(part.nans for part in parts), sum(part.infinities for part in parts)
+    low, high = min(part.low for part in parts), max(part.high for part in parts)
+    return Stats(size, nans, infinities, mean, std, low, high, parts[-1].sample)

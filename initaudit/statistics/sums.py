@@ -236,15 +236,7 @@ def merge(partials: Sequence[Partial]) -> Partial:
             sum(s.projected * f * f for s, f in sketches),
         )
     filled = [p for p in partials if p.finite] or partials
-    return Partial(
-        finite,
-        sum(p.nans for p in partials),
-        sum(p.infinities for p in partials),
-        min(p.low for p in filled),
-        max(p.high for p in filled),
-        mean,
-        deviations,
-        scale,
-        np.concatenate([p.sample for p in partials])[:SAMPLE],
-        sketch,
-    )
+    nans, infinities = sum(p.nans for p in partials), sum(p.infinities for p in partials)
+    low, high = min(p.low for p in filled), max(p.high for p in filled)
+    sample = np.concatenate([p.sample for p in partials])[:SAMPLE]
+    return Partial(finite, nans, infinities, low, high, mean, deviations, scale, sample, sketch)

@@ -55,10 +55,9 @@ class Watch:
         self._names = list(layers)
         self._inputs: dict[str, Meter] = {}
         self._gradients: dict[str, Meter] = {}
+        hooked = {name: layer for name, layer in layers.items() if layer not in unhooked}
         self._handles = [
-            layer.register_forward_pre_hook(_InputHook(self, name))
-            for name, layer in layers.items()
-            if layer not in unhooked
+            x.register_forward_pre_hook(_InputHook(self, n)) for n, x in hooked.items()
         ]
         self._handles += [
             layer.weight.register_post_accumulate_grad_hook(partial(self._see_gradient, name))

@@ -8,14 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from initaudit.analysis.activations import (
-    POINTS,
-    Activation,
-    Elementwise,
-    Function,
-    named,
-    recognize,
-)
+from initaudit.analysis import activations
+from initaudit.analysis.activations import POINTS, Activation, Elementwise, Function
 from initaudit.model import ops
 from initaudit.model.dtypes import Array
 from initaudit.model.functions import ACTIVATIONS
@@ -73,15 +67,10 @@ class Fuser:
         a = self._operand(node.inputs[0], cut)
         if isinstance(node.op, ops.Function):
             name, params = node.op.name, node.op.params
-            outer = named(name, params)
-            return _Chain(
-                a.root,
-                lambda x: outer(a.function(x)),
-                (name, params, a.key),
-                a.length + 1,
-                a.name or (name if name in ACTIVATIONS else ""),
-                a.source or node.op.source,
-            )
+            outer = activations.named(name, params)
+            first = a.name or (name if name in ACTIVATIONS else "")
+            key, source = (name, params, a.key), a.source or node.op.source
+            return _Chain(a.root, lambda x: outer(a.function(x)), key, a.length + 1, first, source)
         b, combine = self._operand(node.inputs[1], cut), BINARY[type(node.op)]
         if None not in (a.root, b.root):
             # x - x can only be one tensor against a rearrangement of itself.
@@ -101,11 +90,13 @@ class Fuser:
     def _activation(self, chain: _Chain, node: Node) -> Activation:
         alone = chain.length == 1 and chain.name not in ("", "hardtanh")
         if alone and isinstance(node.op, ops.Function):
-            return named(chain.name, node.op.params)
+            return activations.named(chain.name, node.op.params)
         if chain.key not in self._known:
             with np.errstate(all="ignore"):
                 values = np.broadcast_to(chain.function(POINTS), POINTS.shape)
-                self._known[chain.key] = recognize(chain.function, values, chain.name or "other")
+                self._known[chain.key] = activations.recognize(
+                    chain.function, values, chain.name or "other"
+                )
         return self._known[chain.key]
 
     def fuse(self, index: int, shapes: set[Shape]) -> None:

@@ -121,11 +121,8 @@ def rewrite(nodes: list[Node], static: list[bool], index: int, seen: dict[int, M
     node = nodes[index]
     if isinstance(node.op, ops.Subtract):
         other, sources, *_ = nodes[node.inputs[1]]
-        if (
-            type(other) is ops.Reduce
-            and other.kind is Reduction.MEAN
-            and sources == node.inputs[:1]
-        ):
+        is_mean = type(other) is ops.Reduce and other.kind is Reduction.MEAN
+        if is_mean and sources == node.inputs[:1]:
             nodes[index] = node._replace(op=ops.Norm(NormKind.CENTRE), inputs=sources)
     elif isinstance(node.op, (ops.Multiply, ops.Divide)):
         _scaling(nodes, static, index, seen)

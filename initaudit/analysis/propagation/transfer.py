@@ -5,16 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from initaudit.analysis.activations import Elementwise, named
-from initaudit.analysis.propagation.moments import (
-    UNIT,
-    Moments,
-    activate,
-    add,
-    average,
-    contract,
-    mix,
-    multiply,
-)
+from initaudit.analysis.propagation import moments
+from initaudit.analysis.propagation.moments import UNIT, Moments, activate, add, contract, multiply
 from initaudit.model import ops
 from initaudit.model.ops import USUAL_HEAD_SIZE, Cell, NormKind, Reduction
 
@@ -99,7 +91,7 @@ def _attention(op: ops.Attention, operands: Operands) -> Prediction:
     tokens = max(op.tokens or USUAL_TOKENS, 1)
     # Halfway, in logarithm, between every token and the few that a causal mask leaves.
     kept = _concentration(variance, max(round(tokens / math.sqrt(1 + math.log(tokens))), 1))
-    out = average(value, kept)
+    out = moments.average(value, kept)
     out = out._replace(shared=max(out.shared, 1 - kept))
     logits = scale * scale * size * value.signal * kept * (1 - kept)
     return Prediction(
@@ -151,7 +143,7 @@ def _reduce(op: ops.Reduce, operands: Operands) -> Prediction:
     (x,), kind = operands.moments, op.kind
     size = max(op.size or (1 if kind is Reduction.SUM else USUAL_POSITIONS), 1)
     if kind is Reduction.MEAN:
-        return Prediction(average(x, 1 / size), (1 / size,))
+        return Prediction(moments.average(x, 1 / size), (1 / size,))
     if kind is Reduction.SUM:
         return Prediction(contract(x, Moments(1.0), size))
     if kind is Reduction.MAX:
@@ -190,7 +182,7 @@ def _merge(op: ops.Op, operands: Operands) -> Prediction:
     if isinstance(op, ops.Concat) and op.sizes:
         sizes = [*map(float, op.sizes)]
     sizes = sizes if any(sizes) else [1.0] + [0.0] * (len(parts) - 1)
-    return Prediction(mix(parts, sizes), [float(size > 0) for size in sizes])
+    return Prediction(moments.mix(parts, sizes), [float(size > 0) for size in sizes])
 
 
 _TRANSFERS: dict[type[ops.Op], Callable[[Any, Operands], Prediction]] = {

@@ -68,8 +68,5 @@ def _einsum(call: Call) -> Value:
         held = shared + rows + columns
     if summed := "".join(letter for letter in held if letter not in result):
         return call.emit(ops.Reduce(ops.Reduction.SUM, size(summed)), a)
-    return (
-        call.emit(ops.Move(), a)
-        if a is call.x and held == result
-        else _arranged(call, a, held, result)
-    )
+    untouched = a is call.x and held == result
+    return call.emit(ops.Move(), a) if untouched else _arranged(call, a, held, result)

@@ -56,14 +56,7 @@ def parse(path: str | Path) -> Parsed:
         if not stored.keys and not stored.other_uses and stored.name not in weights.tensors
     }
     check_claims([*weights.tensors.values(), *unused.values()], path)
-    model = Model(
-        str(path),
-        "onnx",
-        weights.tensors,
-        graph=graph,
-        extras=unused,
-        unread=unread,
-        source_names=weights.certain_source_names(),
-        files=[str(path), *(str(side.path) for side in walk.storage.side_files.values())],
-    )
+    model = Model(str(path), "onnx", weights.tensors, graph=graph, extras=unused, unread=unread)
+    model.source_names = weights.certain_source_names()
+    model.files = [str(path), *(str(side.path) for side in walk.storage.side_files.values())]
     return Parsed(model, proto, walk)

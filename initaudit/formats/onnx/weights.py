@@ -90,11 +90,8 @@ class Weights:
             return key
         key = name
         if key in self.tensors:
-            key = (
-                source_name
-                if source_name and source_name not in self.taken
-                else self.fresh_name(name)
-            )
+            is_free = source_name and source_name not in self.taken
+            key = source_name if is_free else self.fresh_name(name)
             use = use._replace(alias=None)
         elif self._origin.is_generated(name) or source_name.endswith(("_mean", "_var")):
             self.name_source(key, source_name)

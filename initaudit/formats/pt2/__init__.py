@@ -15,9 +15,7 @@ from initaudit.formats.pt2.program import (
     Instruction,
     Interpreter,
     Json,
-    Payload,
     Program,
-    module_stack,
 )
 from initaudit.formats.weights import META, Unread, is_weight, stored_as
 from initaudit.model import ops
@@ -55,18 +53,19 @@ class _Translator(Interpreter):
                 value.shape, value.learned = tensors[key].shape, True
                 value.names = tied[tensors[key].identity]
             elif key in program.constants:
-                value.describe = partial(self._describe, program.constants[key])
+                value.describe = partial(self._describe, key)
         returned = self.run(program.graph, known, program.outputs())
         outputs = [value for value in returned if isinstance(value, Value)]
         return builder.finish([value for value in outputs if value.floating] or outputs)
 
-    def _describe(self, payload: Payload, node: int) -> None:
+    def _describe(self, key: str, node: int) -> None:
+        payload = self.program.constants[key]
         tensor = payload.tensor() if payload.data and payload.data.size else None
         if tensor is not None and tensor.size:
             self._builder.describe(node, ops.Constant.of(tensor.first(CONSTANT_SAMPLE)))
 
     def apply(self, instruction: Instruction) -> Sequence[Any]:
-        if stack := module_stack(instruction.node):
+        if stack := instruction.modules:
             self._builder.module = stack[-1][0]
             for path, kind in stack:
                 self._model.modules.setdefault(path, Module(kind, {}))

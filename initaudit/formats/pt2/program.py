@@ -120,12 +120,6 @@ class Program:
         return [spec["user_output"]["arg"] for spec in specs if "user_output" in spec]
 
 
-def module_stack(node: Json) -> list[tuple[str, str]]:
-    """The path and bare class name of each module that ran a node, the outermost first."""
-    entries = (e.split(",") for e in node["metadata"].get("nn_module_stack", "").split(";"))
-    return [(e[1], e[2].rpartition(".")[2]) for e in entries if len(e) == 3 and "." in e[2]]
-
-
 class Instruction(NamedTuple):
     """One node, with its arguments looked up."""
 
@@ -135,6 +129,14 @@ class Instruction(NamedTuple):
     #: The names of its results, each with its description if it is a tensor.
     results: list[tuple[str | None, Json | None]]
     node: Json
+
+    @property
+    def modules(self) -> list[tuple[str, str]]:
+        """The path and bare class name of each module that ran it, the outermost first."""
+        entries = (
+            e.split(",") for e in self.node["metadata"].get("nn_module_stack", "").split(";")
+        )
+        return [(e[1], e[2].rpartition(".")[2]) for e in entries if len(e) == 3 and "." in e[2]]
 
 
 def _names(arguments: Sequence[Json]) -> list[str | None]:
@@ -203,13 +205,8 @@ class Interpreter(ABC):
         for node in graph["nodes"]:
             if node["outputs"] and "._assert" not in node["target"]:
                 instruction = self._instruction(node, graph, known)
-                known.update(
-                    zip(
-                        (name or "" for name, _ in instruction.results),
-                        self.apply(instruction),
-                        strict=False,
-                    )
-                )
+                names = (name or "" for name, _ in instruction.results)
+                known.update(zip(names, self.apply(instruction), strict=False))
         return [self._argument(output, graph, known) for output in outputs]
 
     def call(self, graph: Json, operands: Sequence[Any]) -> list[Any]:

@@ -5,14 +5,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from initaudit.formats import limits
-from initaudit.formats.pytorch.modules import (
-    PACKED,
-    ModuleWalker,
-    holds_quantized,
-    module_fields,
-    pickled_parts,
-    plain_attributes,
-)
+from initaudit.formats.pytorch import modules
+from initaudit.formats.pytorch.modules import PACKED, holds_quantized, module_fields
 from initaudit.formats.pytorch.pickles import Instance, entries_of
 from initaudit.formats.pytorch.tensors import QUANTIZED, count_of, is_tensor, tensor_of
 from initaudit.formats.source import InputFile
@@ -39,7 +33,7 @@ class Checkpoint:
         self.groups: list[Group] = []
         self.steps: int | None = None
         self._file = file
-        self._walker = ModuleWalker(file, pickled_parts)
+        self._walker = modules.ModuleWalker(file, modules.pickled_parts)
         self._entries = limits.Budget(limits.ENTRIES, file.path)
         self._tensors = limits.Budget(limits.TENSORS, file.path)
         self._seen = {id(saved)}
@@ -111,10 +105,9 @@ class Checkpoint:
         """The modules that ``state_dict()`` lists, with their versions."""
         metadata = entries_of(getattr(state_dict, "fields", {}).get("_metadata"))
         self._entries.spend(len(metadata))
+        versions = {k: entries_of(v).get("version") for k, v in metadata.items() if type(k) is str}
         return {
-            path: Module("", plain_attributes({"version": entries_of(entry).get("version")}))
-            for path, entry in metadata.items()
-            if type(path) is str
+            k: Module("", modules.plain_attributes({"version": v})) for k, v in versions.items()
         }
 
     def _note_steps(self, entries: dict[Any, Any], keys: Iterable[str]) -> None:

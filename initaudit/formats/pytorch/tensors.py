@@ -67,11 +67,8 @@ class Storage:
 
 
 def is_tensor(value: Any) -> bool:
-    return (
-        type(value) is Instance
-        and value.maker.name in MAKERS
-        and value.maker.module.startswith("torch")
-    )
+    maker = value.maker if type(value) is Instance else None
+    return maker is not None and maker.name in MAKERS and maker.module.startswith("torch")
 
 
 def tensor_of(value: Instance, file: InputFile, trainable: bool | None = None) -> Leaf:
@@ -125,15 +122,8 @@ def _plain(value: Instance, file: InputFile, trainable: bool | None) -> Leaf:
     if negated or dtype not in DTYPES:
         reason = "stored as a negated view" if negated else stored_as(dtype)
         return Unread(reason, len(checked_shape(shape, file.path)), trainable)
-    return StoredTensor(
-        span,
-        shape,
-        DTYPES[dtype],
-        offset,
-        unwrap_size(strides),
-        big_endian=storage.big_endian,
-        trainable=trainable,
-    )
+    layout = (shape, DTYPES[dtype], offset, unwrap_size(strides))
+    return StoredTensor(span, *layout, big_endian=storage.big_endian, trainable=trainable)
 
 
 def unwrap_size(value: Any) -> Any:
