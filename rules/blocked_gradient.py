@@ -77,16 +77,11 @@ def check(audit: Audit) -> Outcomes:
         # Where nothing was drawn at all, a zero head is no choice either.
         drawn = any(layer.state is not State.CONSTANT for layer in facts.layers)
         culprits = [n for n in zeros if n in inner or n in main or (n in layers and not drawn)]
-        yield audit.resetting(
-            ERROR,
-            culprits,
-            f"Every value is zero in {count(culprits, 'tensor')} that no useful gradient can "
-            "reach, so that part of the network never trains.",
-        )
+        message = f"Every value is zero in {count(culprits, 'tensor')} that no useful gradient "
+        message += "can reach, so that part of the network never trains."
+        yield audit.resetting(ERROR, culprits, message)
     elif main:
-        yield audit.resetting(
-            WARNING,
-            main,
-            f"Every value is zero in {count(main, 'tensor')} on the main path. The output ignores "
-            "the input, and earlier layers get no gradient, until the zeros have grown.",
-        )
+        message = f"Every value is zero in {count(main, 'tensor')} on the main path. The output "
+        message += "ignores the input, and earlier layers get no gradient, until the zeros have "
+        message += "grown."
+        yield audit.resetting(WARNING, main, message)

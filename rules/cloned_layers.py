@@ -57,9 +57,7 @@ def check(audit: Audit) -> Outcomes:
                 clones[layer] = original
     if clones:
         clone, original = next(iter(clones.items()))
-        yield audit.redrawing(
-            WARNING,
-            clones,
-            f"Earlier values are repeated in {count(clones, 'layer')} ({clone.name} repeats "
-            f"{original.name}), where independent draws belong. They all start by doing the same.",
-        )
+        message = f"Earlier values are repeated in {count(clones, 'layer')} ({clone.name} repeats "
+        message += f"{original.name}), where independent draws belong. They all start by doing the "
+        message += "same."
+        yield audit.redrawing(WARNING, clones, message)

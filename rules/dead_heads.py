@@ -59,9 +59,6 @@ def check(audit: Audit) -> Outcomes:
         layers += found
         heads += max(blind, mute) * bool(found)
     if layers:
-        yield audit.resetting(
-            WARNING,
-            layers,
-            f"All weights are zero for {count(range(heads), 'attention head')}, where random "
-            "values belong. Such a head cannot learn what to attend to.",
-        )
+        message = f"All weights are zero for {count(range(heads), 'attention head')}, where "
+        message += "random values belong. Such a head cannot learn what to attend to."
+        yield audit.resetting(WARNING, layers, message)

@@ -54,18 +54,13 @@ def check(audit: Audit) -> Outcomes:
         x: share for x in layers if (share := _empty_share(x)) >= audit.threshold("empty_share")
     }
     if empty:
-        yield audit.resetting(
-            WARNING,
-            empty,
-            f"{span(100 * share for share in empty.values())}% of the units have only zero "
-            f"weights in {count(empty, 'layer')}, where none should. They ignore the input.",
-        )
+        message = f"{span(100 * share for share in empty.values())}% of the units have only zero "
+        message += f"weights in {count(empty, 'layer')}, where none should. They ignore the input."
+        yield audit.resetting(WARNING, empty, message)
     off = {x: flow.steps[x.ahead.activation].dead for x in layers if x.ahead.activation is not None}
     if off := {x: share for x, share in off.items() if share > audit.threshold("dead_share")}:
-        finding = audit.finding(
-            NOTE,
-            off,
-            f"{span(100 * share for share in off.values())}% of the units are off for every input "
-            f"in {count(off, 'layer')}, where up to half is usual. Those units get no gradient.",
-        )
+        message = f"{span(100 * share for share in off.values())}% of the units are off for every "
+        message += f"input in {count(off, 'layer')}, where up to half is usual. Those units get no "
+        message += "gradient."
+        finding = audit.finding(NOTE, off, message)
         yield audit.consequence(finding)

@@ -38,10 +38,8 @@ EXPLAINS = ORIGIN
 def check(audit: Audit) -> Outcomes:
     facts = audit.facts
     if names := facts.model.diverged:
+        message = f"The ranks hold different values for {count(names, 'tensor')} that they should "
+        message += "share. Each rank trains another model."
         yield audit.finding(
-            ERROR,
-            names,
-            f"The ranks hold different values for {count(names, 'tensor')} that they should share. "
-            "Each rank trains another model.",
-            [reset(facts, name) for name in names if name in facts.tensors],
+            ERROR, names, message, [reset(facts, name) for name in names if name in facts.tensors]
         )

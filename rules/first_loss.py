@@ -57,12 +57,13 @@ def check(audit: Audit) -> Outcomes:
         classes = head.fan_out // head.taps
         # The largest logit lies some sqrt(2 ln classes) stds above the right one.
         loss = max(std * (math.sqrt(2 * math.log(classes)) - 0.55), math.log(classes))
+        message = f"The outputs have a std of {std:.2g}, where 1 at most is expected. As logits "
+        message += f"they give a first loss near {loss:.2g} instead of ln({classes}) = "
+        message += f"{math.log(classes):.2g}."
         finding = audit.finding(
             WARNING if guilty and std > audit.threshold("warning_logit_std") else NOTE,
             [head],
-            f"The outputs have a std of {std:.2g}, where 1 at most is expected. As logits they "
-            f"give a first loss near {loss:.2g} instead of ln({classes}) = "
-            f"{math.log(classes):.2g}.",
+            message,
             [rescale_to_health(facts, head) if guilty else rescale(head, head.stats.std / std)],
         )
         yield finding if guilty else audit.consequence(finding)

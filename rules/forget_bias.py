@@ -64,11 +64,7 @@ def check(audit: Audit) -> Outcomes:
     repairs = [repair for name in closed for repair in set_forget_gates(facts, name, 0.0)]
     repairs += [repair for name in opened for repair in set_forget_gates(facts, name, target)]
     expected = f"others start at {target:g}" if raised else "1 is advised"
-    yield audit.finding(
-        WARNING if raised or closed else NOTE,
-        closed + opened,
-        f"The forget gate's bias is {span(round(level, 1) + 0.0 for level, _ in low)} in "
-        f"{count(low, 'LSTM layer')}, where {expected}. Such a cell loses half of its memory, "
-        "or more, in each step.",
-        repairs,
-    )
+    message = f"The forget gate's bias is {span(round(level, 1) + 0.0 for level, _ in low)} in "
+    message += f"{count(low, 'LSTM layer')}, where {expected}. Such a cell loses half of its "
+    message += "memory, or more, in each step."
+    yield audit.finding(WARNING if raised or closed else NOTE, closed + opened, message, repairs)

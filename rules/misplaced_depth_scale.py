@@ -68,11 +68,12 @@ def check(audit: Audit) -> Outcomes:
     ]
     if branches >= FEWEST_BRANCHES and 4 * len(pairs) >= branches:
         inner, end = pairs[0]
+        message = f"In {count(pairs, 'block')} an inner matrix has a std of {inner.stats.std:.2g} "
+        message += f"and the last one {end.stats.std:.2g}, where the reverse is expected: the "
+        message += f"factor 1/sqrt({branches}) for depth is on the wrong matrix."
         yield audit.finding(
             WARNING,
             [layer for pair in pairs for layer in pair],
-            f"In {count(pairs, 'block')} an inner matrix has a std of {inner.stats.std:.2g} and "
-            f"the last one {end.stats.std:.2g}, where the reverse is expected: the factor "
-            f"1/sqrt({branches}) for depth is on the wrong matrix.",
+            message,
             [rescale(a, b.stats.std) for pair in pairs for a, b in (pair, pair[::-1])],
         )

@@ -46,10 +46,9 @@ def check(audit: Audit) -> Outcomes:
         return
     main = [x for x in layers if not x.ahead.bypassed and x.kind is not Kind.EMBEDDING]
     compounding = [x for x in main if x.ahead.norm not in (NormKind.LAYER, NormKind.GROUP)]
+    message = f"The mean is {span(x.stats.mean for x in layers)} beside a std of "
+    message += f"{span(x.stats.std for x in layers)} in {count(layers, 'layer')}, where it should "
+    message += "be 0. All units compute nearly the same thing."
     yield audit.resetting(
-        ERROR if len(compounding) >= audit.threshold("error_layers") else WARNING,
-        layers,
-        f"The mean is {span(x.stats.mean for x in layers)} beside a std of "
-        f"{span(x.stats.std for x in layers)} in {count(layers, 'layer')}, where it should be 0. "
-        "All units compute nearly the same thing.",
+        ERROR if len(compounding) >= audit.threshold("error_layers") else WARNING, layers, message
     )

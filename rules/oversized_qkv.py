@@ -84,11 +84,12 @@ def check(audit: Audit) -> Outcomes:
             if harmful
             else "That alone is predicted to do no harm."
         )
+        message = f"The std is {span(gains.values())} times 1/sqrt(width) in "
+        message += f"{count(gains, 'projection')}, where 1 is expected, and the attention logits "
+        message += f"have a std of {span(logits)}. {effect}"
         yield audit.finding(
             (ERROR if fatal else WARNING) if harmful else NOTE,
             [layer for layer, _ in gains],
-            f"The std is {span(gains.values())} times 1/sqrt(width) in "
-            f"{count(gains, 'projection')}, where 1 is expected, and the attention logits have a "
-            f"std of {span(logits)}. {effect}",
+            message,
             [rescale(layer, layer.fan_in**-0.5, part) for layer, part in gains],
         )

@@ -47,9 +47,10 @@ def check(audit: Audit) -> Outcomes:
     if lost := [layer for layer in audit.facts.layers if layer.name in redrawn]:
         only_head = all(layer.role is Role.HEAD for layer in lost)
         meaning = "a new last layer, as in transfer learning" if only_head else "that work is lost"
+        message = f"Trained in {changes.path}, and now unrelated to those values: {meaning}."
         yield audit.finding(
             NOTE if only_head else WARNING,
             lost,
-            f"Trained in {changes.path}, and now unrelated to those values: {meaning}.",
+            message,
             unfixable="the trained values are only in the earlier checkpoint",
         )

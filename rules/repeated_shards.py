@@ -41,9 +41,6 @@ def check(audit: Audit) -> Outcomes:
         x.layer for x in splits(audit.facts) if 2 * x.copies > x.smallest_shard and x.layer.fresh
     ]
     if layers:
-        yield audit.resetting(
-            WARNING,
-            layers,
-            f"Shards repeat one another in {count(layers, 'layer')}, where each should be its own "
-            "draw. The ranks used one seed, and the copies add no width.",
-        )
+        message = f"Shards repeat one another in {count(layers, 'layer')}, where each should be "
+        message += "its own draw. The ranks used one seed, and the copies add no width."
+        yield audit.resetting(WARNING, layers, message)

@@ -61,10 +61,7 @@ def check(audit: Audit) -> Outcomes:
     if distinct:
         limit = audit.threshold("error_distinct_share")
         collapsed = [x for x, share in distinct.items() if share < limit and not x.ahead.bypassed]
-        yield audit.redrawing(
-            ERROR if len(collapsed) > 2 else WARNING,
-            distinct,
-            f"Only {span(100 * share for share in distinct.values())}% of the rows or columns are "
-            f"distinct in {count(distinct, 'layer')}, where all should be. The copies add no "
-            "width.",
-        )
+        message = f"Only {span(100 * share for share in distinct.values())}% of the rows or "
+        message += f"columns are distinct in {count(distinct, 'layer')}, where all should be. The "
+        message += "copies add no width."
+        yield audit.redrawing(ERROR if len(collapsed) > 2 else WARNING, distinct, message)

@@ -57,10 +57,7 @@ def check(audit: Audit) -> Outcomes:
     ]
     if names:
         steps = span(math.log1p(math.exp(min(facts.stats[name].mean, 30))) for name in names)
-        yield audit.finding(
-            WARNING,
-            names,
-            f"The step size is about {steps} in {count(names, 'layer')}, where {STEP_SIZES[0]} to "
-            f"{STEP_SIZES[1]} is expected. The state forgets within a few tokens.",
-            [Repair(name, StepSizes()) for name in names],
-        )
+        message = f"The step size is about {steps} in {count(names, 'layer')}, where "
+        message += f"{STEP_SIZES[0]} to {STEP_SIZES[1]} is expected. The state forgets within a "
+        message += "few tokens."
+        yield audit.finding(WARNING, names, message, [Repair(name, StepSizes()) for name in names])

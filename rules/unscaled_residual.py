@@ -77,11 +77,9 @@ def check(audit: Audit) -> Outcomes:
     oversize = audit.threshold("oversize")
     layers = [x for x in audit.layers() if x.name not in named and _is_oversized(x, oversize)]
     if any(_drowns_skip(facts, x.ahead.branch or 0, oversize) for x in layers):
+        message = f"The std is {span(x.stats.std for x in layers)} in {count(layers, 'layer')} "
+        message += f"within a residual branch, where {span(map(expected_std, layers))} at most is "
+        message += "expected. The branch drowns what the skip connection carries."
         yield audit.finding(
-            WARNING,
-            layers,
-            f"The std is {span(x.stats.std for x in layers)} in {count(layers, 'layer')} within a "
-            f"residual branch, where {span(map(expected_std, layers))} at most is expected. The "
-            "branch drowns what the skip connection carries.",
-            [rescale_to_health(facts, layer) for layer in layers],
+            WARNING, layers, message, [rescale_to_health(facts, layer) for layer in layers]
         )

@@ -68,11 +68,12 @@ def check(audit: Audit) -> Outcomes:
     body = [x for x in between if x.role not in (Role.ADAPTER, Role.ROUTER)]
     layers = [x for x in body if x.state is State.FRESH and x.ahead.branch not in silent]
     if layers:
+        message = f"The weights are a fresh random draw in {count(layers, 'layer')} between "
+        message += "trained ones, where trained weights are expected. What the earlier layers "
+        message += "learned is scrambled."
         yield audit.finding(
             WARNING,
             layers,
-            f"The weights are a fresh random draw in {count(layers, 'layer')} between trained "
-            "ones, where trained weights are expected. What the earlier layers learned is "
-            "scrambled.",
+            message,
             unfixable="only the checkpoint that they were trained in has these weights",
         )

@@ -50,9 +50,7 @@ def check(audit: Audit) -> Outcomes:
     names = [name for name in facts.stats if name in found and facts.is_parameter(name)]
     if names:
         peak = max(facts.stats[name].peak for name in names)
-        yield audit.resetting(
-            ERROR,
-            names,
-            f"Values of wildly different sizes, up to {peak:.2g}, fill {count(names, 'tensor')}, "
-            "where one distribution belongs. The memory was allocated but never written.",
-        )
+        message = f"Values of wildly different sizes, up to {peak:.2g}, fill "
+        message += f"{count(names, 'tensor')}, where one distribution belongs. The memory was "
+        message += "allocated but never written."
+        yield audit.resetting(ERROR, names, message)

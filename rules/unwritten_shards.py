@@ -40,20 +40,14 @@ EXPLAINS = ORIGIN
 
 
 def check(audit: Audit) -> Outcomes:
-    layers = [
-        layer
-        for layer, smallest, _, empty in splits(audit.facts)
+    layers = []
+    for layer, smallest, _, empty in splits(audit.facts):
         # One empty row is padding, and a zero piece of a fused matrix may be deliberate.
-        if layer.distribution in (Distribution.GARBAGE, Distribution.PATCHY)
-        or (
-            empty >= max(smallest, 2)
-            and not (layer.part(Role.QUERY) == 0 and layer.part_stats[0].zero)
-        )
-    ]
+        zero_query = layer.part(Role.QUERY) == 0 and layer.part_stats[0].zero
+        leftovers = layer.distribution in (Distribution.GARBAGE, Distribution.PATCHY)
+        if leftovers or (empty >= max(smallest, 2) and not zero_query):
+            layers.append(layer)
     if layers:
-        yield audit.resetting(
-            ERROR,
-            layers,
-            f"A shard holds zeros or leftover memory in {count(layers, 'layer')}, where all should "
-            "hold one draw. A rank allocated it and never wrote it.",
-        )
+        message = f"A shard holds zeros or leftover memory in {count(layers, 'layer')}, where all "
+        message += "should hold one draw. A rank allocated it and never wrote it."
+        yield audit.resetting(ERROR, layers, message)

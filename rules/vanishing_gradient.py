@@ -46,10 +46,7 @@ def check(audit: Audit) -> Outcomes:
     # A zero head holds every gradient back for one step only.
     ratio = sizes[0] / max(sizes) if sizes[0] else 1.0
     if ratio < audit.threshold("ratio"):
-        finding = audit.finding(
-            NOTE,
-            layers[:1],
-            f"The gradient here is {ratio:.1g} of the largest, where about 1 is expected. "
-            "With SGD this layer hardly trains.",
-        )
+        message = f"The gradient here is {ratio:.1g} of the largest, where about 1 is expected. "
+        message += "With SGD this layer hardly trains."
+        finding = audit.finding(NOTE, layers[:1], message)
         yield audit.consequence(finding)

@@ -7,13 +7,11 @@ bias or gain beside it that has left its initial values, are two independent wit
 import math
 from enum import Enum, auto
 
-from initaudit.analysis.layers import Kind, Weights
+from initaudit.analysis.layers import TESTABLE_SIZE, Kind, Weights
 from initaudit.model.dtypes import BFLOAT16
 from initaudit.statistics.distribution import SIGMAS, Distribution, irregularity, is_garbage
 from initaudit.statistics.summary import SHOULDER, Stats
 
-#: In a smaller matrix the tests have no power: the standard error of its std is over 4%.
-TESTABLE_SIZE = 256
 #: The kurtosis is 1.8 for a uniform draw, and 2.4 for a normal one that is cut at two stds.
 NEARLY_UNIFORM = 2.2
 #: With fewer distinct values, as in float8, an edge is as wide as a rounding step.
@@ -37,10 +35,6 @@ class Evidence(Enum):
     DEFAULT = auto()
     #: It was trained, or drawn in another way.
     OTHER = auto()
-
-
-def is_testable(layer: Weights) -> bool:
-    return layer.tensor.size >= TESTABLE_SIZE
 
 
 def _default_bounds(layer: Weights) -> set[float]:

@@ -67,6 +67,8 @@ class State(StrEnum):
 ATTENTION_SLOTS = (Role.QUERY, Role.KEY, Role.VALUE)
 #: The states that are judged as an initialization.
 INITIAL = (State.FRESH, State.UNKNOWN)
+#: In a smaller matrix the tests of a draw have no power: the standard error of its std is over 4%.
+TESTABLE_SIZE = 256
 
 
 @dataclass(frozen=True, eq=False, repr=False)

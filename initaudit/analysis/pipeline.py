@@ -1,14 +1,14 @@
 """The steps from a model to its facts. Each step makes its results whole, and changes no input."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from initaudit.analysis import ranks
 from initaudit.analysis.activations import Elementwise, named
 from initaudit.analysis.declared import declared_states
 from initaudit.analysis.facts import Facts
-from initaudit.analysis.layers import INITIAL, Layer, State, Vector, Weights
+from initaudit.analysis.layers import INITIAL, Layer, Place, State, Vector, Weights
 from initaudit.analysis.lowering import lower
 from initaudit.analysis.placement import Placement
 from initaudit.analysis.reparametrized import fold
@@ -52,6 +52,11 @@ def place(
     return Placement(topology, tensors, hints, model.structure), measured
 
 
+def _with_values(at: Place, parts: Sequence[Stats]) -> Weights:
+    stats, test = combine(parts), of_parts(parts, {})
+    return Weights(**vars(at), stats=stats, part_stats=parts, spectra={}, distribution=test)
+
+
 def _scan(
     placement: Placement, others: list[Tensor], memory: Memory
 ) -> tuple[list[Weights], list[Stats]]:
@@ -61,17 +66,7 @@ def _scan(
     requests = [Request(layer.tensor, layer.parts) for layer in places]
     requests += [Request(x, tied.get(x.identity) or (whole(x),)) for x in others]
     found = memory.stats(requests)
-    layers = []
-    for at, parts in zip(places, found, strict=False):
-        layers.append(
-            Weights(
-                **vars(at),
-                stats=combine(parts),
-                part_stats=parts,
-                distribution=of_parts(parts, {}),
-                spectra={},
-            )
-        )
+    layers = [_with_values(*pair) for pair in zip(places, found, strict=False)]
     return _with_bulks(layers, memory), [combine(parts) for parts in found[len(places) :]]
 
 

@@ -6,15 +6,8 @@ from initaudit.analysis.layers import Kind, Place, Role, Weights
 from initaudit.statistics.distribution import Distribution
 
 #: Schemes that a recipe can name.
-DECLARABLE = (
-    "he_normal",
-    "he_uniform",
-    "lecun",
-    "orthogonal",
-    "pytorch_default",
-    "xavier_normal",
-    "xavier_uniform",
-)
+_WITH_FORMS = ("he_normal", "he_uniform", "xavier_normal", "xavier_uniform")
+DECLARABLE = tuple(sorted((*_WITH_FORMS, "lecun", "orthogonal", "pytorch_default")))
 #: Fixed stds that people choose whatever the fan. They name a draw, and never prove one.
 COMMON_STDS = (0.02, 0.01, 1.0, 0.1, 0.05, 0.001)
 #: Kurtosis is 1.8 for uniform values, 2.4 for a truncated and 3 for a full normal.
@@ -41,11 +34,8 @@ def stored_fans(layer: Place) -> tuple[int, int]:
 
 def rectifies(layer: Place) -> bool:
     """Whether its activation is of ReLU's family, and so calls for He's gain."""
-    return (
-        layer.activation.slope is None
-        and not layer.activation.bounded
-        and layer.activation.gain > RECTIFYING_GAIN
-    )
+    function = layer.activation
+    return function.slope is None and not function.bounded and function.gain > RECTIFYING_GAIN
 
 
 def scheme_std(scheme: str, fan_in: int, fan_out: int, gain: float = RELU_GAIN) -> float:

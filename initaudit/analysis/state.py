@@ -10,14 +10,8 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 from initaudit.analysis.alignment import alignment
-from initaudit.analysis.evidence import (
-    Evidence,
-    is_testable,
-    read_vector,
-    sharp_edge,
-    unlike_a_draw,
-)
-from initaudit.analysis.layers import Kind, Role, State, VectorRole, Weights
+from initaudit.analysis.evidence import Evidence, read_vector, sharp_edge, unlike_a_draw
+from initaudit.analysis.layers import TESTABLE_SIZE, Kind, Role, State, VectorRole, Weights
 from initaudit.analysis.placement import Placement
 from initaudit.analysis.schemes import closest_scheme, tolerance
 from initaudit.model.dtypes import FLOAT16
@@ -51,7 +45,7 @@ class Training:
         found = {name: read_vector(stats[name], self._owners.get(name)) for name in self._vectors}
         self._evidence = {name: evidence for name, evidence in found.items() if evidence}
         self._in_order = sorted(self._evidence, key=lambda name: self._vectors[name].node)
-        self._tested = [layer for layer in layers if is_testable(layer)]
+        self._tested = [layer for layer in layers if layer.tensor.size >= TESTABLE_SIZE]
         self._unlike = {layer for layer in layers if unlike_a_draw(layer)}
 
     def _vectors_beside(self, layer: Weights) -> list[str]:

@@ -18,6 +18,8 @@ from initaudit.settings.files import Projects, absolute
 from initaudit.settings.tables import parse_arguments
 from initaudit.subject import Subject
 
+#: The options that are settings too.
+_SETTINGS = "select ignore fail_on activation structure fresh pretrained precision exact_rank"
 _SHOW_TRACEBACKS = "INITAUDIT_TRACEBACK"
 
 
@@ -60,17 +62,8 @@ class Batch:
         self._failures: list[Failure] = []
         #: For each file that was found, not named: the folder that was searched.
         self._found_in: dict[Path | None, Path] = {}
-        arguments = parse_arguments(
-            select=flags.select or None,
-            ignore=flags.ignore,
-            fail_on=flags.fail_on,
-            activation=flags.activation,
-            structure=flags.structure,
-            fresh=flags.fresh,
-            pretrained=flags.pretrained,
-            precision=flags.precision,
-            exact_rank=flags.exact_rank or None,
-        )
+        given = {key: getattr(flags, key) for key in _SETTINGS.split()}
+        arguments = parse_arguments(**{k: v for k, v in given.items() if v not in ((), False)})
         self._files = outputs.destinations(flags)
         self._accepts = (
             outputs.open_baseline(flags.write_baseline) if flags.write_baseline else None
@@ -152,13 +145,8 @@ class Batch:
 
     def _audit(self, subjects: list[Subject]) -> Iterator[Outcome]:
         flags = self._flags
-        request = FixRequest(
-            flags.scheme or "auto",
-            flags.reinit,
-            flags.seed or 0,
-            not flags.repairs,
-            flags.fix_output,
-        )
+        scheme, seed = flags.scheme or "auto", flags.seed or 0
+        request = FixRequest(scheme, flags.reinit, seed, not flags.repairs, flags.fix_output)
         work = partial(self._auditor.fix, request=request) if flags.plans else self._auditor.audit
         barren = set()
         for index, subject in enumerate(subjects):

@@ -12,16 +12,10 @@ from initaudit.formats.weights import Group, Leaf, Unread, assemble, stored_as
 from initaudit.model.dtypes import DTYPES
 from initaudit.model.network import Model
 
-FLOATS = {
-    "F64": DTYPES["float64"],
-    "F32": DTYPES["float32"],
-    "F16": DTYPES["float16"],
-    "BF16": DTYPES["bfloat16"],
-    "F8_E4M3": DTYPES["float8_e4m3fn"],
-    "F8_E4M3FNUZ": DTYPES["float8_e4m3fnuz"],
-    "F8_E5M2": DTYPES["float8_e5m2"],
-    "F8_E5M2FNUZ": DTYPES["float8_e5m2fnuz"],
-}
+_FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_FLOATS |= {"F8_E4M3": "float8_e4m3fn", "F8_E4M3FNUZ": "float8_e4m3fnuz"}
+_FLOATS |= {"F8_E5M2": "float8_e5m2", "F8_E5M2FNUZ": "float8_e5m2fnuz"}
+FLOATS = {code: DTYPES[name] for code, name in _FLOATS.items()}
 #: Every type's name but BOOL states its width.
 BITS = re.compile(r"[A-Z]{1,4}(\d{1,3})")
 

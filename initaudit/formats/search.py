@@ -11,20 +11,8 @@ from initaudit.formats import limits
 from initaudit.formats.sharded import CONFIG, weight_map
 from initaudit.formats.source import InputFile
 
-MODEL_SUFFIXES = (
-    ".pt",
-    ".pth",
-    ".bin",
-    ".ckpt",
-    ".safetensors",
-    ".onnx",
-    ".pt2",
-    ".ptl",
-    ".pth.tar",
-    ".pt.tar",
-    ".torchscript",
-    ".jit",
-)
+_TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pth.tar", ".pt.tar")
+MODEL_SUFFIXES = (*_TORCH_SUFFIXES, ".safetensors", ".onnx", ".pt2", ".ptl", ".torchscript", ".jit")
 DISTRIBUTED_METADATA, DISTRIBUTED_SUFFIX = ".metadata", ".distcp"
 #: What Hugging Face's libraries call a folder's weights, up to the first dot.
 STANDARD_STEMS = ("model", "pytorch_model", "diffusion_pytorch_model")

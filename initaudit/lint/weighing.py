@@ -52,11 +52,9 @@ def _under(finding: Finding, guess: Guess, others: list[Finding]) -> Finding:
     if severity >= finding.severity:
         return finding
     refusal = f"it holds only if {guess.condition}" if severity is Severity.NOTE else ""
-    return finding._replace(
-        severity=Severity.WARNING,
-        message=f"{finding.message} This holds if {guess.condition}.",
-        unfixable=finding.unfixable or refusal,
-    )
+    conditional = f"{finding.message} This holds if {guess.condition}."
+    finding = finding._replace(unfixable=finding.unfixable or refusal)
+    return finding._replace(severity=Severity.WARNING, message=conditional)
 
 
 def weigh(facts: Facts, findings: list[Finding], rerun: Rerun) -> list[Finding]:

@@ -40,12 +40,8 @@ SIZE_FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 #: The ATen ops that reach outside the process's memory.
 REFUSED = ("from_file", "save", "_print")
-MEMORY_FORMATS = {
-    1: torch.contiguous_format,
-    2: torch.channels_last,
-    3: torch.channels_last_3d,
-    4: torch.preserve_format,
-}
+_FORMATS = ("contiguous_format", "channels_last", "channels_last_3d", "preserve_format")
+MEMORY_FORMATS = {number: getattr(torch, name) for number, name in enumerate(_FORMATS, 1)}
 
 
 def _call(function: Callable[..., Any], instruction: Instruction) -> Any:

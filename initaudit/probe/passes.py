@@ -15,7 +15,7 @@ from initaudit.model.measurements import Measured, Measurements
 from initaudit.probe.batch import Batch
 from initaudit.probe.layout import reads_as_logits
 from initaudit.probe.running import Specimen, traced_run
-from initaudit.probe.sandbox import Placement
+from initaudit.probe.sandbox import RunOptions
 from initaudit.probe.tensors import to_numpy
 from initaudit.probe.watcher import Watcher
 
@@ -87,13 +87,11 @@ class _Passes:
         self._device = device
         self._watcher = partial(Watcher, batch=batch, on_device=device != torch.device("cpu"))
 
-    def _run(self, placement: Placement, *, quiet: bool) -> Any:
-        return traced_run(
-            self._specimen, self._batch, placement, partial(self._watcher, quiet=quiet)
-        )
+    def _run(self, options: RunOptions, *, quiet: bool) -> Any:
+        return traced_run(self._specimen, self._batch, options, partial(self._watcher, quiet=quiet))
 
     def measure(self) -> tuple[Graph, Measurements]:
-        with self._run(Placement(self._device, gradients=True), quiet=False) as (watcher, outputs):
+        with self._run(RunOptions(self._device, gradients=True), quiet=False) as (watcher, outputs):
             graph = watcher.finish(outputs)
             for output in outputs:
                 watcher.measure(output)
@@ -115,7 +113,7 @@ class _Passes:
         return graph, run
 
     def _remeasure_signal(self, graph: Graph, fields: Fields, dtype: torch.dtype | None) -> None:
-        with self._run(Placement(self._device, dtype), quiet=True) as (watcher, outputs):
+        with self._run(RunOptions(self._device, dtype), quiet=True) as (watcher, outputs):
             for output in outputs:
                 watcher.measure(output)
             quiet = watcher.meter.fields(to_numpy)

@@ -15,7 +15,7 @@ from initaudit.errors import InitauditError, ModelCodeError
 from initaudit.model.graph import Graph
 from initaudit.model.tensor import Tensor
 from initaudit.probe.batch import Batch, find_tensors
-from initaudit.probe.sandbox import Placement, Sandbox
+from initaudit.probe.sandbox import RunOptions, Sandbox
 from initaudit.probe.tracer import Tracer
 
 T = TypeVar("T", bound=Tracer)
@@ -65,12 +65,12 @@ def as_theirs(specimen: Specimen, batch: Batch) -> Iterator[None]:
 
 @contextmanager
 def traced_run(
-    specimen: Specimen, batch: Batch, placement: Placement, make_tracer: Callable[[Sandbox], T]
+    specimen: Specimen, batch: Batch, options: RunOptions, make_tracer: Callable[[Sandbox], T]
 ) -> Iterator[tuple[T, list[torch.Tensor]]]:
     """Run the module in training mode; yields its float outputs while the sandbox is open."""
     module = specimen.module
     replacements = {id(specimen.weights[key]): new for key, new in specimen.replacements.items()}
-    sandbox = Sandbox(module, placement, replacements)
+    sandbox = Sandbox(module, options, replacements)
     with warnings.catch_warnings(action="ignore"), as_theirs(specimen, batch), sandbox:
         sandbox.open()
         tracer = make_tracer(sandbox)
@@ -80,8 +80,8 @@ def traced_run(
         for tensor in specimen.weights.values():
             for held in (tensor, sandbox.stand_ins.get(id(tensor), tensor)):
                 tracer.add_weight(held, names[id(tensor)])
-        home = placement.device or next((p.device for p in module.parameters()), None)
-        inputs = batch.map(lambda x: placement._replace(device=home).move(x, copy=True))
+        home = options.device or next((p.device for p in module.parameters()), None)
+        inputs = batch.map(lambda x: options._replace(device=home).move(x, copy=True))
         for tensor in inputs.tensors():
             tracer.builder.add_input(tracer.value(tensor))
         with tracer.tracing(module):
@@ -93,5 +93,5 @@ def traced_run(
 
 
 def trace(specimen: Specimen, batch: Batch) -> Graph:
-    with traced_run(specimen, batch, Placement(), Tracer) as (tracer, outputs):
+    with traced_run(specimen, batch, RunOptions(), Tracer) as (tracer, outputs):
         return tracer.finish(outputs)

@@ -18,7 +18,7 @@ from initaudit.probe.tensors import is_sharded, materialize, why_unreadable
 PARALLEL_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
-class Placement(NamedTuple):
+class RunOptions(NamedTuple):
     """How a run holds the weights. None leaves them as they are."""
 
     device: torch.device | None = None
@@ -105,12 +105,12 @@ class Sandbox(ExitStack):
     """
 
     def __init__(
-        self, root: nn.Module, placement: Placement, replacements: Mapping[int, Tensor]
+        self, root: nn.Module, options: RunOptions, replacements: Mapping[int, Tensor]
     ) -> None:
         """``replacements`` are keyed by the id of the tensor whose values they stand in for."""
         super().__init__()
         self._root = root
-        self._placement = placement
+        self._options = options
         self._replacements = replacements
         #: By the id of the module's own tensor.
         self.stand_ins: dict[int, torch.Tensor] = {}
@@ -124,7 +124,7 @@ class Sandbox(ExitStack):
             self.enter_context(torch.compiler.set_stance("force_eager"))
         devices = {tensor.device for tensor in self._root.parameters()}
         self.enter_context(
-            kept_random_state(devices | {self._placement.device or torch.device("cpu")})
+            kept_random_state(devices | {self._options.device or torch.device("cpu")})
         )
         for module in list(self._root.modules()):
             self._remember(module)
@@ -149,7 +149,7 @@ class Sandbox(ExitStack):
         plain = {name: x for name, x in vars(module).items() if type(x) is torch.Tensor}
         for name, tensor in plain.items():
             self._share(tensor)
-            vars(module)[name] = self._placement.move(tensor)
+            vars(module)[name] = self._options.move(tensor)
         tensors: Any
         for tensors, trains in ((module._parameters, True), (module._buffers, False)):
             for name, tensor in list(tensors.items()):
@@ -168,9 +168,9 @@ class Sandbox(ExitStack):
         else:
             values = tensor.data
             self._share(values)
-        values = self._placement.move(values, copy=not trains or tensor.is_inference())
+        values = self._options.move(values, copy=not trains or tensor.is_inference())
         if trains:
-            values = nn.Parameter(values, self._placement.gradients)
+            values = nn.Parameter(values, self._options.gradients)
             vars(values).update(vars(tensor))
         return values
 

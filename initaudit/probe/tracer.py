@@ -14,7 +14,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from initaudit.formats.aten.builder import Builder, Value
+from initaudit.formats.aten.builder import Builder, Call, Value
 from initaudit.formats.aten.translate import canonical, translate
 from initaudit.model import ops
 from initaudit.model.graph import Graph
@@ -202,7 +202,7 @@ class Tracer(TorchFunctionMode):
         ]
         kwargs = {key: self._symbolic(arg) for key, arg in call.kwargs.items()}
         results = [self._new_value(output) for output in outputs]
-        translate(self.builder, call.name, args, kwargs, results)
+        translate(Call(self.builder, call.name, args, kwargs, results))
         for output, value in zip(outputs, results, strict=True):
             if targets:
                 self.builder.overwrite(self.value(output), value)

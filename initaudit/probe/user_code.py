@@ -110,15 +110,12 @@ def _load(module: nn.Module, weights: Model, code: str) -> list[str]:
     floats = [key for key, x in state.items() if getattr(x, "is_floating_point", bool)()]
     missing = [key for key in floats if key not in named and id(state[key]) not in filled]
     used = set(named.values())
+    reshaped = [key for key in named if key not in keys]
+    left_over = [key for key in weights.tensors if key not in used]
     return [
         *_listed("Not in the checkpoint, so left as built", missing),
-        *_listed(
-            "Of another shape in the checkpoint, so left as built",
-            [k for k in named if k not in keys],
-        ),
-        *_listed(
-            "In the checkpoint but not in the model", [k for k in weights.tensors if k not in used]
-        ),
+        *_listed("Of another shape in the checkpoint, so left as built", reshaped),
+        *_listed("In the checkpoint but not in the model", left_over),
     ]
 
 

@@ -176,11 +176,8 @@ EXPERTS = Words("experts localexperts")
 ROUTER = Words("gate router* gating wg")
 MODULATION = Words("adaln* *modulation")
 SHORTCUT = Words("downsample shortcut* skip* *shortcut identity residualconv resconv downsampler")
-#: A shortcut too, if it is declared before the layers that it spans.
-LEADING_SHORTCUT = Words("proj")
 SQUEEZE_EXCITE = Words("se semodule seblock selayer *squeezeexcit* *squeezeandexcit*")
 EXCITE_LAYER = Words("fc convreduce convexpand")
-CONDITION = Words("*emb* time* cond* film*")
 #: Lists whose entries do not feed each other.
 SIDE_BY_SIDE = Words("*heads classifiers zeroconvs controlnetdownblocks lateral* innerblocks")
 PARALLEL = Words("branch* path* tower*")
@@ -191,7 +188,6 @@ OWN_NETWORK = Words(
     "ema ema* modelema *netema gema teacher* target* momentum* *target discriminator critic* "
     "netd visionmodel textmodel aux*"
 )
-DECODER = Words("decoder")
 
 #: Where a file has lost the order, modules sort by the first of these that they match.
 ORDER = (
@@ -207,18 +203,9 @@ USUAL_ORDER, NORM_ORDER = 4, 7
 
 # Attributes of a module, and keys of a config
 
-ACTIVATION_KEYS = (
-    "hidden_activation",
-    "hidden_act",
-    "activation_function",
-    "dense_act_fn",
-    "feed_forward_proj",
-    "activation",
-    "activation_fn",
-    "act_fn",
-    "act",
-    "nonlinearity",
-)
+_CONFIG_KEYS = ("hidden_activation", "hidden_act", "activation_function", "dense_act_fn")
+_MODULE_KEYS = ("activation", "activation_fn", "act_fn", "act", "nonlinearity")
+ACTIVATION_KEYS = (*_CONFIG_KEYS, "feed_forward_proj", *_MODULE_KEYS)
 HEAD_SIZE_KEYS = ("head_dim", "d_kv", "attention_head_size", "head_size", "dim_head")
 HEAD_COUNT_KEYS = ("num_heads", "num_attention_heads", "n_head", "n_heads", "nhead", "heads")
 NORM_FIRST_KEYS = ("norm_first", "do_layer_norm_before", "do_stable_layer_norm", "normalize_before")

@@ -93,11 +93,7 @@ class BlockPlan:
         elif unit.type is Type.GROUP and (unit.has_attention or unit.layers < 2):
             self._visit(unit)
         elif unit.type is Type.GROUP:
-            self._loose = None
-            if self._holds_norm(unit):
-                self._visit(unit)
-            else:
-                self.sublayers.append(Sublayer(None, [unit]))
+            self.sublayers.append(Sublayer(None, [unit]))
             self._loose = None
         elif unit.layers and last and last.attention and not last.units and self._is_output(unit):
             last.units.append(unit)
@@ -106,13 +102,6 @@ class BlockPlan:
         elif unit.layers and unit.type is not Type.EMBEDDING:
             self._loose = [unit]
             self.sublayers.append(Sublayer(None, self._loose))
-
-    def _holds_norm(self, unit: Unit) -> bool:
-        """Whether a module has a norm of the stream before or after its layers."""
-        sized = [child for child in unit.children if child.width_out]
-        return any(
-            end.type is Type.NORM and end.width_in == self._width for end in sized[:1] + sized[-1:]
-        )
 
     def _is_output(self, unit: Unit) -> bool:
         """Whether a layer outside an attention module projects its output."""

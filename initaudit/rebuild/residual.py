@@ -35,22 +35,8 @@ def _main_layers(units: list[Unit]) -> list[Unit]:
 
 def _shortcut(block: Unit) -> Unit | None:
     """The child that maps the block's input to its output beside the others."""
-    sized = [child for child in block.children if child.layers]
-    if len(sized) < 2:
-        return None
-    if named := block.find(names.SHORTCUT):
-        return named
-    for child, rest in ((sized[0], sized[1:]), (sized[-1], sized[:-1])):
-        spans = (child.width_in, child.width_out) == (rest[0].width_in, rest[-1].width_out)
-        cannot_chain = child.width_in != child.width_out and len(sized) != 3
-        if (
-            spans
-            and child.layers == 1
-            and not child.is_upsampler
-            and (cannot_chain or (child is sized[0] and child.word in names.LEADING_SHORTCUT))
-        ):
-            return child
-    return None
+    several = sum(bool(child.layers) for child in block.children) > 1
+    return block.find(names.SHORTCUT) if several else None
 
 
 def _signature(block: Unit) -> tuple[str, ...]:
@@ -126,11 +112,8 @@ class Blocks:
         if fits and (signature in self._sure or self._is_taken_for_residual(block, signature)):
             return self._residual(block, body, None, signal)
         out = self._line(block, block.children, signal)
-        return (
-            out.without_activation()
-            if out and _is_inverted(layers) and out.support < Support.SLOT
-            else out
-        )
+        linear = out and _is_inverted(layers) and out.support < Support.SLOT
+        return out.without_activation() if out and linear else out
 
     def _is_taken_for_residual(self, block: Unit, signature: tuple[str, ...]) -> bool:
         if declared := self._chain.hints.structure:

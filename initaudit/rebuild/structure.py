@@ -36,8 +36,6 @@ class Walk:
             if names.word(name) in names.POSITION_TABLE and len(tensor.shape) in (2, 3):
                 chain.positions.setdefault(tensor.shape[-1], []).append(tensor)
         with chain.scope(unit):
-            if unit.word in names.DECODER and unit.has_attention:
-                signal = self._begin_decoder(unit, signal)
             signal = self._group(unit, signal)
         # Without metadata, the end of a list hides its last parameterless modules too.
         hides = not (unit.is_sequence or (unit.is_list and unit.ordered))
@@ -52,7 +50,7 @@ class Walk:
         chain = self._chain
         if signal is not None and is_excitation(unit) and unit.takes(signal.width):
             return self._sublayers.excitation(unit, signal)
-        if is_block(unit) or _is_lone_block(unit):
+        if is_block(unit):
             return self._blocks.emit(unit, chain.fit(signal, unit))
         if unit.attends:
             signal = chain.activate(chain.fit(signal, unit))
@@ -76,18 +74,6 @@ class Walk:
         for child in unit.children:
             self._chain.end(self.emit(child, signal if child.takes(signal.width) else None))
         return signal
-
-    def _begin_decoder(self, unit: Unit, signal: Signal | None) -> Signal | None:
-        """A decoder with cross-attention reads the encoder from the side, not as its input."""
-        chain, leaves = self._chain, list(unit.leaves())
-        words = (names.word(part) for leaf in leaves for part in leaf.path.split("."))
-        if signal is None or not any(word in names.CROSS_ATTENTION for word in words):
-            return signal
-        chain.memory = signal
-        tables = (leaf for leaf in leaves if leaf.type is Type.EMBEDDING)
-        if chain.table is None or any(leaf.word not in names.POSITION_TABLE for leaf in tables):
-            return None
-        return chain.leaf(chain.table, None)
 
     def _mixture(self, unit: Unit, experts: Unit, signal: Signal) -> Signal:
         chain, members = self._chain, [child for child in experts.children if child.layers]
@@ -118,8 +104,6 @@ class Walk:
         beside: list[Signal] = []
         begun = False
         for child in children if listed else _in_place(children, chain):
-            if signal and chain.in_branch and _is_side_input(child, signal):
-                continue
             if child.layers and signal and explicit and begun and signal.support is Support.USUAL:
                 signal = signal.without_activation()
             if child.layers and signal and source and _runs_beside(child, source, signal):
@@ -164,14 +148,6 @@ class Walk:
         return signal
 
 
-def _is_lone_block(unit: Unit) -> bool:
-    """A transformer block that is not in a list: attention, with a norm beside it."""
-    if unit.has_blocks or not unit.width_in or unit.width_in != unit.width_out:
-        return False
-    has_norm = any(child.type is Type.NORM for child in unit.children)
-    return has_norm and any(child.attends for child in unit.children)
-
-
 def _forks(children: list[Unit]) -> set[Unit]:
     """The children whose input a sibling may take too."""
     layers = [
@@ -186,14 +162,6 @@ def _forks(children: list[Unit]) -> set[Unit]:
         *(c for c in layers if counts[c.width_in] > 1 and c.width_in != c.width_out),
         *(c for c in children if c.layers and c.word in names.PARALLEL),
     }
-
-
-def _is_side_input(child: Unit, signal: Signal) -> bool:
-    """Within a block: a condition's projection, or a gate. Their place is not known."""
-    if not child.layers or child.entry is None or child.entry.type is Type.CONV:
-        return False
-    conditions = signal.grid and child.word in names.CONDITION
-    return conditions or (child.word in names.GATE and not child.takes(signal.width))
 
 
 def _runs_beside(child: Unit, source: Signal, signal: Signal) -> bool:

@@ -88,9 +88,6 @@ class Unit:
         self.children: list[Unit] = []
         self.adapters: list[tuple[StoredKey, StoredKey]] = []
 
-    def __repr__(self) -> str:
-        return f"{self.path}: {self.type.name} {self.width_in}->{self.width_out}"
-
     def child(self, name: str) -> Unit:
         if name not in self.named:
             self.named[name] = Unit(name, f"{self.path}.{name}" if self.path else name, self)

@@ -1,12 +1,5 @@
 """One module per output format, each with ``render(run) -> str``."""
 
 #: By the name that ``--output-format`` takes.
-MODULES = {
-    "text": "text",
-    "json": "json_report",
-    "sarif": "sarif",
-    "github": "github",
-    "markdown": "markdown",
-    "junit": "junit",
-    "html": "page",
-}
+MODULES = {name: name for name in ("text", "json", "sarif", "github", "markdown", "junit", "html")}
+MODULES |= {"json": "json_report", "html": "page"}

@@ -63,8 +63,5 @@ def draw(result: Result) -> list[str]:
         )
         lines.append(f"{label:>7} |{''.join(marks)}".rstrip())
     first, last = printable(layers[0].name), printable(layers[-1].name)
-    return [
-        *lines,
-        f"{'':7} +{'-' * width}",
-        f"{'':9}{first}  {last:>{max(0, width - len(first) - 2)}}",
-    ]
+    ends = f"{'':9}{first}  {last:>{max(0, width - len(first) - 2)}}"
+    return [*lines, f"{'':7} +{'-' * width}", ends]

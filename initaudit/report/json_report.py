@@ -23,13 +23,9 @@ def _layer(layer: LayerSummary) -> dict[str, Any]:
 
 
 def _finding(finding: Finding) -> dict[str, Any]:
-    return {
-        "rule": finding.rule,
-        "severity": str(finding.severity),
-        "tensors": list(finding.tensors),
-        "message": finding.message,
-        "suggestion": finding.suggestion,
-    }
+    rule, severity, tensors, message, suggestion = finding[:5]
+    entry = {"rule": rule, "severity": str(severity), "tensors": list(tensors)}
+    return entry | {"message": message, "suggestion": suggestion}
 
 
 def model_entry(outcome: Outcome) -> dict[str, Any]:

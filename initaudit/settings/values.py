@@ -12,21 +12,11 @@ from initaudit.lint.registry import all_rules
 from initaudit.model.dtypes import DTYPES
 from initaudit.model.functions import ACTIVATIONS
 
-_OTHER_NAMES = {
-    "swish": "silu",
-    "linear": "none",
-    "identity": "none",
-    "fp16": "float16",
-    "half": "float16",
-    "bf16": "bfloat16",
-    "fp32": "float32",
-    "fp64": "float64",
-    "warn": "warning",
-    "kaimingnormal": "henormal",
-    "kaiminguniform": "heuniform",
-    "glorotnormal": "xaviernormal",
-    "glorotuniform": "xavieruniform",
-}
+_OTHER_NAMES = {"swish": "silu", "linear": "none", "identity": "none", "warn": "warning"}
+_OTHER_NAMES |= {f"fp{n}": f"float{n}" for n in (16, 32, 64)}
+_OTHER_NAMES |= {"half": "float16", "bf16": "bfloat16"}
+_OTHER_NAMES |= {f"kaiming{form}": f"he{form}" for form in ("normal", "uniform")}
+_OTHER_NAMES |= {f"glorot{form}": f"xavier{form}" for form in ("normal", "uniform")}
 _MOST_CHOICES_LISTED = 20
 
 

@@ -64,4 +64,4 @@ def spectrum(tensor: Tensor, part: Part, peak: float) -> Spectrum:
     rounding = max(tensor.dtype.eps / 2, 1e-5) * values[0]
     thinned = values[np.linspace(0, len(values) - 1, min(len(values), 128)).astype(int)]
     effective, numerical = np.exp(-shares @ np.log(shares)), np.count_nonzero(values > rounding)
-    return Spectrum(float(effective), int(numerical), tuple((thinned * peak).tolist()))
+    return Spectrum(float(effective), int(numerical), tuple(x * peak for x in thinned.tolist()))

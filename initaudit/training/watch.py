@@ -112,9 +112,5 @@ class Watch:
             signal[name] = (found.signal or 0.0) / (found.rms or 1.0) if finite else math.nan
             if found.rank is not None and found.rank_limit:
                 rank[name] = min(found.rank / min(found.rank_limit, outputs), 1.0)
-        return {
-            "representation_rank": rank,
-            "dead_units": dead,
-            "signal": signal,
-            "gradient": gradient,
-        }
+        of_inputs = {"representation_rank": rank, "dead_units": dead, "signal": signal}
+        return of_inputs | {"gradient": gradient}

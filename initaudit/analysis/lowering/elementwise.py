@@ -20,13 +20,8 @@ from initaudit.model.ops import Source
 LONGEST_CHAIN = 24
 
 BINARY: dict[type[ops.Op], Callable[[Array, Array], Array]] = {
-    ops.Add: np.add,
-    ops.Subtract: np.subtract,
-    ops.Multiply: np.multiply,
-    ops.Divide: np.divide,
-    ops.Power: np.power,
-    ops.Maximum: np.maximum,
-    ops.Minimum: np.minimum,
+    op: getattr(np, op.__name__.lower())
+    for op in (ops.Add, ops.Subtract, ops.Multiply, ops.Divide, ops.Power, ops.Maximum, ops.Minimum)
 }
 
 

@@ -15,21 +15,10 @@ PARAMETERS = {
     "celu": ("alpha", 1.0),
     "softplus": ("beta", 1.0),
 }
-BINARY = {
-    "div": ops.Divide(),
-    "divide": ops.Divide(),
-    "truediv": ops.Divide(),
-    "true_divide": ops.Divide(),
-    "maximum": ops.Maximum(),
-    "minimum": ops.Minimum(),
-}
-REDUCTIONS = {
-    "mean": Reduction.MEAN,
-    "sum": Reduction.SUM,
-    "amax": Reduction.MAX,
-    "var": Reduction.VARIANCE,
-    "std": Reduction.STD,
-}
+BINARY: dict[str, ops.Binary] = {"maximum": ops.Maximum(), "minimum": ops.Minimum()}
+BINARY |= dict.fromkeys(("div", "divide", "truediv", "true_divide"), ops.Divide())
+REDUCTIONS = {name: Reduction(name) for name in ("mean", "sum", "std")}
+REDUCTIONS |= {"amax": Reduction.MAX, "var": Reduction.VARIANCE}
 
 
 @TABLE.of(" ".join([*FUNCTIONS, *RENAMED]))

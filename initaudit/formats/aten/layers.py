@@ -12,13 +12,9 @@ TABLE = Table()
 
 RECURRENT_STACKS = "lstm gru rnn_tanh rnn_relu"
 #: The position of the dropout rate among each attention op's arguments.
-ATTENTIONS = {
-    "scaled_dot_product_attention": 4,
-    "scaled_dot_product_flash_attention": 3,
-    "scaled_dot_product_flash_attention_for_cpu": 3,
-    "scaled_dot_product_efficient_attention": 5,
-    "scaled_dot_product_cudnn_attention": 5,
-}
+_KERNELS = {"attention": 4, "flash_attention": 3, "flash_attention_for_cpu": 3}
+_KERNELS |= {"efficient_attention": 5, "cudnn_attention": 5}
+ATTENTIONS = {f"scaled_dot_product_{kernel}": place for kernel, place in _KERNELS.items()}
 
 
 @TABLE.of("linear")

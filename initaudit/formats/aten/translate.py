@@ -1,11 +1,9 @@
 """Add one ATen op to a graph."""
 
-from collections.abc import Mapping, Sequence
 from functools import cache, partial
-from typing import Any
 
 from initaudit.formats.aten import arithmetic, einsum, layers, moves
-from initaudit.formats.aten.builder import Builder, Call, Value
+from initaudit.formats.aten.builder import Call, Value
 from initaudit.model import ops
 from initaudit.model.graph import InvalidOpError
 
@@ -81,15 +79,9 @@ def _expand(call: Call) -> list[Value]:
     return [results, *(call.emit(ops.Move(), results, shape=other.shape) for other in others)]
 
 
-def translate(
-    builder: Builder,
-    name: str,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    outputs: Sequence[Value],
-) -> None:
-    """Give ``outputs`` their nodes. ``name`` is canonical; tensors are passed as ``Value``."""
-    call = Call(builder, name, args, kwargs, outputs)
+def translate(call: Call) -> None:
+    """Give the outputs their nodes. The name is canonical, and tensors are passed as ``Value``."""
+    builder, outputs = call.builder, call.outputs
     outputs[0].mask = _mask(call)
     fill = _fill(call)
     if fill is not None and not outputs[0].describe:

@@ -4,8 +4,8 @@ import math
 from functools import partial, reduce
 
 from initaudit.formats.onnx import shapes
+from initaudit.formats.onnx.call import Call
 from initaudit.formats.onnx.rule import Rule, each
-from initaudit.formats.onnx.step import Step
 from initaudit.formats.onnx.values import known_size
 from initaudit.model import ops
 from initaudit.model.ops import Op, Reduction
@@ -22,44 +22,44 @@ FUNCTIONS: dict[str, tuple[str, dict[str, float]]] = {
 }
 
 
-def _function(step: Step) -> int:
-    name, defaults = FUNCTIONS[step.op_type]
-    return step.function(name, step.data(0), *(step.real(*pair) for pair in defaults.items()))
+def _function(call: Call) -> int:
+    name, defaults = FUNCTIONS[call.op_type]
+    return call.function(name, call.data(0), *(call.real(*pair) for pair in defaults.items()))
 
 
-def _clip(step: Step) -> int:
-    low, high = step.scalar("min", 1, -math.inf), step.scalar("max", 2, math.inf)
+def _clip(call: Call) -> int:
+    low, high = call.scalar("min", 1, -math.inf), call.scalar("max", 2, math.inf)
     if low is not None and high is not None:
-        return step.clamp(step.data(0), low, high)
-    node = step.data(0)
-    for slot in step.slots()[1:]:
-        node = step.emit(ops.Maximum() if slot == 1 else ops.Minimum(), node, step.data(slot))
+        return call.clamp(call.data(0), low, high)
+    node = call.data(0)
+    for slot in call.slots()[1:]:
+        node = call.emit(ops.Maximum() if slot == 1 else ops.Minimum(), node, call.data(slot))
     return node
 
 
-def swish(step: Step, default: float = 1.0) -> int:
-    x, alpha = step.data(0), step.real("alpha", default)
+def swish(call: Call, default: float = 1.0) -> int:
+    x, alpha = call.data(0), call.real("alpha", default)
     if alpha == 1:
-        return step.function("silu", x)
-    return step.emit(ops.Multiply(), x, step.function("sigmoid", step.scaled(x, alpha)))
+        return call.function("silu", x)
+    return call.emit(ops.Multiply(), x, call.function("sigmoid", call.scaled(x, alpha)))
 
 
-def arithmetic(op: Op, step: Step) -> int:
-    operands = [step.data(slot) for slot in step.slots()]
-    node = reduce(lambda a, b: step.emit(op, a, b), operands)
-    return step.scaled(node, 1 / len(operands)) if step.op_type == "Mean" else node
+def arithmetic(op: Op, call: Call) -> int:
+    operands = [call.data(slot) for slot in call.slots()]
+    node = reduce(lambda a, b: call.emit(op, a, b), operands)
+    return call.scaled(node, 1 / len(operands)) if call.op_type == "Mean" else node
 
 
-def _add(step: Step) -> int:
+def _add(call: Call) -> int:
     """A linear layer's bias keeps its name where the weight lost it, and so gives it back."""
-    shared = step.translation
+    shared = call.translation
     for bias, product in ((0, 1), (1, 0)):
-        name, node = step.value(bias).name, step.value(product).node
+        name, node = call.value(bias).name, call.value(product).node
         if node is None or not (
-            name.endswith("bias") and isinstance(step.nodes[node].op, ops.MatMul)
+            name.endswith("bias") and isinstance(call.nodes[node].op, ops.MatMul)
         ):
             continue
-        weight = step.nodes[step.nodes[node].inputs[1]].op
+        weight = call.nodes[call.nodes[node].inputs[1]].op
         # The dynamo exporter may have merged this bias with another layer's.
         if isinstance(weight, ops.Stored):
             key = weight.name
@@ -67,42 +67,42 @@ def _add(step: Step) -> int:
                 shared.origin.state and key in shared.weights.source_names
             ):
                 shared.weights.name_source(key, f"{name.removesuffix('bias')}weight")
-            return step.biased(node, bias)
-    return arithmetic(ops.Add(), step)
+            return call.biased(node, bias)
+    return arithmetic(ops.Add(), call)
 
 
-def _reduce(kind: Reduction, step: Step) -> int:
-    axes, shape = shapes.attempt(shapes.reduced_axes, step), step.value(0).shape
+def _reduce(kind: Reduction, call: Call) -> int:
+    axes, shape = shapes.attempt(shapes.reduced_axes, call), call.value(0).shape
     size = None if axes is None or shape is None else known_size(tuple(shape[i] for i in axes))
-    node = step.data(0)
-    if step.op_type == "ReduceSumSquare":
-        node = step.function("square", node)
-    return step.emit(ops.Reduce(kind, size), node)
+    node = call.data(0)
+    if call.op_type == "ReduceSumSquare":
+        node = call.function("square", node)
+    return call.emit(ops.Reduce(kind, size), node)
 
 
-def _pool(kind: Reduction, step: Step) -> int:
-    kernel = step.integers("kernel_shape")
-    size = known_size(kernel) if kernel else step.size(slice(2, None))
-    return step.emit(ops.Pool(kind, size), step.data(0))
+def _pool(kind: Reduction, call: Call) -> int:
+    kernel = call.integers("kernel_shape")
+    size = known_size(kernel) if kernel else call.size(slice(2, None))
+    return call.emit(ops.Pool(kind, size), call.data(0))
 
 
-def _softmax(step: Step) -> int:
-    if step.translation.opset < 13:  # then it flattened everything from the axis on
-        size = step.size(slice(step.integer("axis", 1), None))
+def _softmax(call: Call) -> int:
+    if call.translation.opset < 13:  # then it flattened everything from the axis on
+        size = call.size(slice(call.integer("axis", 1), None))
     else:
-        size = step.length(0, step.integer("axis", -1))
-    return step.emit(ops.Softmax(size, log=step.op_type == "LogSoftmax"), step.data(0))
+        size = call.length(0, call.integer("axis", -1))
+    return call.emit(ops.Softmax(size, log=call.op_type == "LogSoftmax"), call.data(0))
 
 
-def _dropout(step: Step) -> int:
-    ratio = step.scalar("ratio", 1, 0.5)
-    return step.emit(ops.Dropout(ratio if ratio and 0 < ratio < 1 else 0.0), step.data(0))
+def _dropout(call: Call) -> int:
+    ratio = call.scalar("ratio", 1, 0.5)
+    return call.emit(ops.Dropout(ratio if ratio and 0 < ratio < 1 else 0.0), call.data(0))
 
 
-def opaque(step: Step) -> int:
+def opaque(call: Call) -> int:
     """An op without a translation. Its stored operands are still checked."""
-    inputs = [step.data(slot) for slot in step.slots()]
-    return step.emit(ops.Opaque(step.op_type), *inputs)
+    inputs = [call.data(slot) for slot in call.slots()]
+    return call.emit(ops.Opaque(call.op_type), *inputs)
 
 
 _OPERATORS = {"Sub": ops.Subtract(), "Mul": ops.Multiply(), "Div": ops.Divide(), "Pow": ops.Power()}
@@ -124,6 +124,6 @@ RULES: dict[str, Rule] = {
     "Add": Rule(_add, shapes.elementwise),
     "Clip": Rule(_clip),
     "Dropout": Rule(_dropout),
-    "PRelu": Rule(lambda step: step.emit(ops.PRelu(), step.data(0), step.data(1, "weight"))),
+    "PRelu": Rule(lambda call: call.emit(ops.PRelu(), call.data(0), call.data(1, "weight"))),
     "Swish": Rule(swish),
 }

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from initaudit.formats import limits
-from initaudit.formats.onnx.step import Step, Translation
+from initaudit.formats.onnx.call import Call, Translation
 from initaudit.formats.onnx.tensors import Storage, Stored
 from initaudit.formats.onnx.values import MAX_FOLDED, Value, known_size
 from initaudit.formats.onnx.wire import Message
@@ -30,26 +30,26 @@ class Constants:
             values[name] = self._sparse(name, proto)
         return values
 
-    def constant(self, step: Step) -> Value:
+    def constant(self, call: Call) -> Value:
         """The result of a ``Constant`` node."""
-        name, ((kind, content),) = step.node["output"][0], step.attrs.items()
+        name, ((kind, content),) = call.node["output"][0], call.attrs.items()
         if kind in ("value", "sparse_value") and not isinstance(content, dict):
             raise ValueError("its value is no tensor")
         if kind == "value":
             # Each call of a function meets the same constant again.
             if (first := content["place"].first) not in self._seen:
-                self._seen[first] = self._keep(self._storage.load(name, content), step.node)
+                self._seen[first] = self._keep(self._storage.load(name, content), call.node)
             return self._seen[first]
         if kind == "sparse_value":
-            return self._sparse(name, content, step.node)
+            return self._sparse(name, content, call.node)
         if kind.startswith("value_string"):
             return Value(integer=True)
         array = np.array(content, np.float64)
         return Value(array.shape, integer=kind.startswith("value_int"), array=array)
 
-    def filled(self, step: Step) -> Value:
+    def filled(self, call: Call) -> Value:
         """The result of a ``ConstantOfShape`` node, which is never expanded."""
-        name, proto = step.node["output"][0], step.attrs.get("value")
+        name, proto = call.node["output"][0], call.attrs.get("value")
         if proto is not None and not isinstance(proto, dict):
             raise ValueError("its value is no tensor")
         fill = self._storage.load(name, proto) if proto else None
@@ -57,18 +57,18 @@ class Constants:
         if fill is not None and math.prod(fill.shape) != 1:
             raise ValueError("its value is not one number")
         array = tensor.read() if tensor else fill.array if fill else None
-        size = known_size(step.shape)
+        size = known_size(call.shape)
         if array is None:
-            return Value(step.shape)
-        if size is None or step.shape is None or (tensor is None and size > MAX_FOLDED):
-            return Value(step.shape, integer=tensor is None, array=array.reshape(1, 1, -1))
-        limits.ELEMENTS.check(math.prod(filter(None, step.shape)), self._storage.file.path)
-        stored, values = Stored(name, step.shape), np.broadcast_to(array.reshape(()), step.shape)
+            return Value(call.shape)
+        if size is None or call.shape is None or (tensor is None and size > MAX_FOLDED):
+            return Value(call.shape, integer=tensor is None, array=array.reshape(1, 1, -1))
+        limits.ELEMENTS.check(math.prod(filter(None, call.shape)), self._storage.file.path)
+        stored, values = Stored(name, call.shape), np.broadcast_to(array.reshape(()), call.shape)
         if tensor is None:
             stored.array = values
         else:
             stored.tensor = ArrayTensor(values, tensor.dtype)
-        return self._keep(stored, step.node)
+        return self._keep(stored, call.node)
 
     def _keep(self, stored: Stored, node: Message | None = None) -> Value:
         stored.node = node

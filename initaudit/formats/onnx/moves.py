@@ -3,60 +3,60 @@
 from functools import partial
 
 from initaudit.formats.onnx import shapes
+from initaudit.formats.onnx.call import Call
 from initaudit.formats.onnx.rule import Rule, each
-from initaudit.formats.onnx.step import Step
 from initaudit.formats.onnx.values import known_shape, known_size
 from initaudit.model import ops
 from initaudit.model.ops import Op
 
 
-def move(step: Step) -> int:
-    op = ops.PixelShuffle() if step.op_type == "DepthToSpace" else ops.Move()
-    return step.emit(op, step.data(0))
+def move(call: Call) -> int:
+    op = ops.PixelShuffle() if call.op_type == "DepthToSpace" else ops.Move()
+    return call.emit(op, call.data(0))
 
 
-def _transpose(step: Step) -> int:
-    perm, shape = step.integers("perm"), step.value(0).shape
+def _transpose(call: Call) -> int:
+    perm, shape = call.integers("perm"), call.value(0).shape
     if perm is not None and sorted(perm) != list(range(len(perm if shape is None else shape))):
         raise ValueError("its perm is no permutation of the axes")
-    role = "weight" if len(shape or ()) == 2 and step.is_parameter(0) else ""
-    return step.emit(ops.Transpose(perm), step.data(0, role))
+    role = "weight" if len(shape or ()) == 2 and call.is_parameter(0) else ""
+    return call.emit(ops.Transpose(perm), call.data(0, role))
 
 
-def _slice(step: Step) -> int:
-    shape, ranges = step.value(0).shape or (), shapes.attempt(shapes.slice_ranges, step)
+def _slice(call: Call) -> int:
+    shape, ranges = call.value(0).shape or (), shapes.attempt(shapes.slice_ranges, call)
     cuts = [(axis, kept) for axis, kept in (ranges or {}).items() if kept != range(shape[axis])]
     if ranges is not None and not cuts:
-        return move(step)
+        return move(call)
     if len(cuts) != 1 or cuts[0][1].step != 1 or known_size((cuts[0][1].stop,)) is None:
-        return step.emit(ops.Slice(), step.data(0))
+        return call.emit(ops.Slice(), call.data(0))
     axis, kept = cuts[0]
-    return step.emit(ops.Slice(axis, (kept.start, kept.stop)), step.data(0))
+    return call.emit(ops.Slice(axis, (kept.start, kept.stop)), call.data(0))
 
 
-def _split(step: Step) -> list[int]:
-    count, axis, x = len(step.node["output"]), step.integer("axis"), step.data(0)
-    pieces = shapes.attempt(shapes.split_shapes, step) or []
-    stated = shapes.attempt(lambda step: step.integers("split", 1), step)
+def _split(call: Call) -> list[int]:
+    count, axis, x = len(call.node["output"]), call.integer("axis"), call.data(0)
+    pieces = shapes.attempt(shapes.split_shapes, call) or []
+    stated = shapes.attempt(lambda call: call.integers("split", 1), call)
     sizes = [shape[axis] for shape in pieces] or stated
     if not sizes or len(sizes) != count or known_shape(tuple(sizes)) is None:
-        return [step.add(ops.Slice(axis), x) for _ in range(count)]
-    return step.pieces(x, sizes, axis)
+        return [call.add(ops.Slice(axis), x) for _ in range(count)]
+    return call.pieces(x, sizes, axis)
 
 
-def _gathering(op: Op, slots: slice, step: Step) -> int:
-    return step.emit(op, *(step.data(slot) for slot in step.slots()[slots]))
+def _gathering(op: Op, slots: slice, call: Call) -> int:
+    return call.emit(op, *(call.data(slot) for slot in call.slots()[slots]))
 
 
-def _concat(step: Step) -> int:
-    return step.concat([*map(step.data, step.slots())], known_shape(step.shape))
+def _concat(call: Call) -> int:
+    return call.concat([*map(call.data, call.slots())], known_shape(call.shape))
 
 
-def _dequantize(step: Step) -> int:
-    stored = step.value(0).stored
+def _dequantize(call: Call) -> int:
+    stored = call.value(0).stored
     if stored is not None and len(stored.shape) > 1 and stored.tensor is not None:
-        step.translation.skip(stored, f"quantized to {stored.tensor.dtype.name}")
-    return move(step)
+        call.translation.skip(stored, f"quantized to {stored.tensor.dtype.name}")
+    return move(call)
 
 
 RULES: dict[str, Rule] = {
@@ -72,7 +72,7 @@ RULES: dict[str, Rule] = {
     ),
     **each("Concat SequenceConstruct", Rule(_concat, None)),
     "DequantizeLinear": Rule(_dequantize),
-    "Optional": Rule(lambda step: move(step) if step.has(0) else step.add(ops.Constant())),
+    "Optional": Rule(lambda call: move(call) if call.has(0) else call.add(ops.Constant())),
     "SequenceAt": Rule(partial(_gathering, ops.Slice(), slice(1)), None),
     "SequenceInsert": Rule(partial(_gathering, ops.Concat(), slice(2)), None),
     "Slice": Rule(_slice),

@@ -1,18 +1,13 @@
 """A ``TensorProto`` as a lazy tensor: raw, typed or external data, in any float type."""
 
+import dataclasses
 import math
 from collections.abc import Iterator
 
 import numpy as np
 
 from initaudit.formats import limits
-from initaudit.formats.onnx.schema import (
-    EXTERNAL,
-    FLOAT_TYPES,
-    INTEGER_TYPES,
-    STRING,
-    UNREADABLE_TYPES,
-)
+from initaudit.formats.onnx import schema
 from initaudit.formats.onnx.values import MAX_FOLDED, Shape, Site
 from initaudit.formats.onnx.wire import Field, Message, Reader, decode_varints
 from initaudit.formats.side_files import side_file
@@ -25,36 +20,24 @@ DATA_FIELDS = ("raw_data", "float_data", "double_data", "int32_data", "int64_dat
 _VARINT_BLOCK = 1 << 17
 
 
+@dataclasses.dataclass(eq=False, slots=True)
 class Stored:
     """An initializer, or the result of a ``Constant`` or ``ConstantOfShape`` node."""
 
-    __slots__ = (
-        "array",
-        "keys",
-        "name",
-        "node",
-        "other_uses",
-        "proto",
-        "shape",
-        "tensor",
-        "unreadable",
-    )
-
-    def __init__(self, name: str, shape: Shape, proto: Message | None = None) -> None:
-        self.name = name
-        self.shape = shape
-        self.proto = proto
-        #: The node that yields it, unless it is an initializer.
-        self.node: Message | None = None
-        self.tensor: Tensor | None = None
-        #: The values of a small integer tensor.
-        self.array: Array | None = None
-        #: Why it cannot be judged, if it looks like a weight.
-        self.unreadable = ""
-        #: Its keys in ``Model.tensors``.
-        self.keys: list[str] = []
-        #: The operands that it is without being a parameter there, by node and slot.
-        self.other_uses: dict[tuple[int, int], Site] = {}
+    name: str
+    shape: Shape
+    proto: Message | None = None
+    #: The node that yields it, unless it is an initializer.
+    node: Message | None = None
+    tensor: Tensor | None = None
+    #: The values of a small integer tensor.
+    array: Array | None = None
+    #: Why it cannot be judged, if it looks like a weight.
+    unreadable: str = ""
+    #: Its keys in ``Model.tensors``.
+    keys: list[str] = dataclasses.field(default_factory=list)
+    #: The operands that it is without being a parameter there, by node and slot.
+    other_uses: dict[tuple[int, int], Site] = dataclasses.field(default_factory=dict)
 
 
 class VarintTensor(Tensor):
@@ -108,19 +91,19 @@ class Storage:
         span = self._bytes(proto)
         if "segment" in proto:
             stored.unreadable = "split into segments"
-        elif code in FLOAT_TYPES:
-            stored.tensor = self._floats(proto, span, shape, FLOAT_TYPES[code])
-        elif code in UNREADABLE_TYPES and len(shape) > 1:
-            stored.unreadable = UNREADABLE_TYPES[code]
-        elif code not in (*UNREADABLE_TYPES, *INTEGER_TYPES, STRING):
+        elif code in schema.FLOAT_TYPES:
+            stored.tensor = self._floats(proto, span, shape, schema.FLOAT_TYPES[code])
+        elif code in schema.UNREADABLE_TYPES and len(shape) > 1:
+            stored.unreadable = schema.UNREADABLE_TYPES[code]
+        elif code not in (*schema.UNREADABLE_TYPES, *schema.INTEGER_TYPES, schema.STRING):
             stored.unreadable = f"of the unknown data type {code}"
-        elif code in INTEGER_TYPES and math.prod(shape) <= MAX_FOLDED:
-            stored.array = self._integers(proto, span, shape, INTEGER_TYPES[code])
+        elif code in schema.INTEGER_TYPES and math.prod(shape) <= MAX_FOLDED:
+            stored.array = self._integers(proto, span, shape, schema.INTEGER_TYPES[code])
         return stored
 
     def _bytes(self, proto: Message) -> Span | None:
         """The tensor's raw data, if it has any."""
-        if proto.get("data_location") != EXTERNAL:
+        if proto.get("data_location") != schema.EXTERNAL:
             return self._span(proto["raw_data"]) if "raw_data" in proto else None
         entries = {e.get("key"): e.get("value", "") for e in proto.get("external_data", ())}
         location = entries.get("location", "")

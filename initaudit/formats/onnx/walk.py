@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 from initaudit.formats import limits
 from initaudit.formats.onnx import arithmetic, shapes, translate
+from initaudit.formats.onnx.call import Call, Translation
 from initaudit.formats.onnx.constants import Constants
 from initaudit.formats.onnx.names import Origin
 from initaudit.formats.onnx.rule import Rule
 from initaudit.formats.onnx.schema import ATTRIBUTE_FIELDS, FLOAT_TYPES
-from initaudit.formats.onnx.step import Step, Translation
 from initaudit.formats.onnx.tensors import Storage
 from initaudit.formats.onnx.values import Shape, Site, Value, known_shape, stand_in
 from initaudit.formats.onnx.wire import Field, Message, Reader
@@ -127,86 +127,86 @@ class Walk:
     def _node(self, node: Message, inputs: list[Value | None], scope: Scope) -> list[Value | None]:
         attrs = _attributes(node["attribute"], scope.arguments or {}) if "attribute" in node else {}
         module = self.shared.origin.module(node) or scope.module
-        step = Step(self.shared, node, attrs, inputs, module)
+        call = Call(self.shared, node, attrs, inputs, module)
         domain = node.get("domain", "")
-        rule = translate.RULES.get(domain, {}).get(step.op_type)
+        rule = translate.RULES.get(domain, {}).get(call.op_type)
         if rule is None and (function := self._functions.get(_function_id(node, "op_type"))):
-            return self._call(step, function, scope)
+            return self._call(call, function, scope)
         if domain in translate.STANDARD_DOMAINS:
-            if step.op_type == "Identity":
-                return [_identity(step, scope)]
-            if step.op_type == "Constant":
-                return [self._constants.constant(step)]
-            if step.op_type == "If":
-                return self._branches(step, scope)
-            if step.op_type in ("Loop", "Scan"):
-                return self._loop(step, scope)
-        elif domain == "com.microsoft.nchwc" and step.op_type == "Conv":
+            if call.op_type == "Identity":
+                return [_identity(call, scope)]
+            if call.op_type == "Constant":
+                return [self._constants.constant(call)]
+            if call.op_type == "If":
+                return self._branches(call, scope)
+            if call.op_type in ("Loop", "Scan"):
+                return self._loop(call, scope)
+        elif domain == "com.microsoft.nchwc" and call.op_type == "Conv":
             for stored in filter(None, (value.stored for value in inputs if value)):
                 self.shared.skip(stored, "reordered by onnxruntime for one kind of processor")
         graphs = [name for name, x in attrs.items() if isinstance(x, dict) and "node" in x]
         if rule is None and graphs:
-            outputs = [self._holder(step, graphs, scope)]
+            outputs = [self._holder(call, graphs, scope)]
         else:
-            outputs = self._op(step, rule or translate.OPAQUE, scope)
-        if step.op_type not in ("Shape", "Size", "CastLike"):
-            step.finish()
+            outputs = self._op(call, rule or translate.OPAQUE, scope)
+        if call.op_type not in ("Shape", "Size", "CastLike"):
+            call.finish()
         return list(outputs)
 
-    def _op(self, step: Step, rule: Rule, scope: Scope) -> list[Value]:
-        step.shape = translate.shape_of(step, rule)
-        if step.shape is None:
-            step.shape = self._declared(scope.declared.get(step.node.get("output", [""])[0]))[0]
-        if step.op_type == "ConstantOfShape":
-            return [self._constants.filled(step)]
-        return translate.results(step, rule)
+    def _op(self, call: Call, rule: Rule, scope: Scope) -> list[Value]:
+        call.shape = translate.shape_of(call, rule)
+        if call.shape is None:
+            call.shape = self._declared(scope.declared.get(call.node.get("output", [""])[0]))[0]
+        if call.op_type == "ConstantOfShape":
+            return [self._constants.filled(call)]
+        return translate.results(call, rule)
 
-    def _holder(self, step: Step, graphs: list[str], scope: Scope) -> Value:
+    def _holder(self, call: Call, graphs: list[str], scope: Scope) -> Value:
         """An unknown op with graphs of its own. ``BeamSearch`` holds a whole model that way."""
-        start = arithmetic.opaque(step)
+        start = arithmetic.opaque(call)
         ends = [start]
         for name in graphs:
-            self._steps.spend(len(entries := step.attrs[name].get("input", ())))
+            self._steps.spend(len(entries := call.attrs[name].get("input", ())))
             inputs: list[Value | None] = [
                 Value(shape, node=start, integer=integer, dynamic=True)
                 for shape, integer in (self._declared(entry.get("type")) for entry in entries)
             ]
-            outputs = self._subgraph(step, name, scope, inputs)
+            outputs = self._subgraph(call, name, scope, inputs)
             ends += [value.node for value in outputs if value and value.node is not None]
-        return Value(node=step.emit(ops.Opaque(step.op_type), *ends), dynamic=True)
+        return Value(node=call.emit(ops.Opaque(call.op_type), *ends), dynamic=True)
 
-    def _call(self, step: Step, function: Message, scope: Scope) -> list[Value | None]:
+    def _call(self, call: Call, function: Message, scope: Scope) -> list[Value | None]:
         values: dict[str, Value | None] = dict.fromkeys(function.get("input", ()))
-        pairs = zip(function.get("input", ()), step.inputs, strict=False)
+        pairs = zip(function.get("input", ()), call.inputs, strict=False)
         for slot, (name, value) in enumerate(pairs):
             if value is not None and value.stored is not None:
                 # A body is shared by its calls, so the outermost call is what names the use.
                 value = value.passed_on()
-                value.site = value.site or Site(step.node, slot)
+                value.site = value.site or Site(call.node, slot)
             values[name] = value
         self._steps.spend(len(values) + len(function.get("attribute_proto", ())))
-        arguments = _attributes(function.get("attribute_proto", ()), {}) | step.attrs
+        arguments = _attributes(function.get("attribute_proto", ()), {}) | call.attrs
         return self._body(function, Scope(ChainMap(values), {}, arguments, "", scope.depth + 1))
 
     def _subgraph(
-        self, step: Step, name: str, scope: Scope, inputs: list[Value | None]
+        self, call: Call, name: str, scope: Scope, inputs: list[Value | None]
     ) -> list[Value | None]:
-        if not isinstance(graph := step.attrs.get(name), dict):
+        if not isinstance(graph := call.attrs.get(name), dict):
             raise ValueError(f"it has no {name}")
         inner = self._enter(graph, scope)
         for entry, value in zip(graph.get("input", ()), inputs, strict=False):
             inner.values[entry.get("name", "")] = value
         return self._body(graph, inner)
 
-    def _branches(self, step: Step, scope: Scope) -> list[Value | None]:
+    def _branches(self, call: Call, scope: Scope) -> list[Value | None]:
         pairs = zip(
-            *(self._subgraph(step, f"{name}_branch", scope, []) for name in ("then", "else")),
+            *(self._subgraph(call, f"{name}_branch", scope, []) for name in ("then", "else")),
             strict=True,
         )
-        condition = step.array(0)
+        condition = call.array(0)
         results: list[Value | None] = []
         for pair in pairs:
-            choice = Step(self.shared, step.node, {}, list(pair), step.module)
+            choice = Call(self.shared, call.node, {}, list(pair), call.module)
             first, second = choice.value(0), choice.value(1)
             if condition is not None:
                 results.append(first if condition.any() else second)
@@ -223,19 +223,19 @@ class Walk:
             results.append(Value(choice.shape, node=node, integer=first.integer, dynamic=dynamic))
         return results
 
-    def _loop(self, step: Step, scope: Scope) -> list[Value | None]:
+    def _loop(self, call: Call, scope: Scope) -> list[Value | None]:
         """The body is followed once, which is enough to give each of its weights a role."""
-        inputs = list(step.inputs)
-        if step.op_type == "Loop":
+        inputs = list(call.inputs)
+        if call.op_type == "Loop":
             inputs[:2] = Value((), integer=True), Value((), integer=True)
         else:
             inputs = inputs[self.shared.opset < 9 :]
-            offset = len(step.inputs) - len(inputs)
-            for slot in range(len(inputs))[-step.integer("num_scan_inputs") :]:
-                whole = step.value(slot + offset)
-                node = step.add(ops.Slice(), step.data(slot + offset))
+            offset = len(call.inputs) - len(inputs)
+            for slot in range(len(inputs))[-call.integer("num_scan_inputs") :]:
+                whole = call.value(slot + offset)
+                node = call.add(ops.Slice(), call.data(slot + offset))
                 inputs[slot] = Value(node=node, integer=whole.integer, dynamic=whole.dynamic)
-        outputs = self._subgraph(step, "body", scope, inputs)[step.op_type == "Loop" :]
+        outputs = self._subgraph(call, "body", scope, inputs)[call.op_type == "Loop" :]
         return [v and Value(node=v.node, integer=v.integer, dynamic=v.dynamic) for v in outputs]
 
 
@@ -257,10 +257,10 @@ def _attributes(protos: list[Message], arguments: dict[str, Any]) -> dict[str, A
     return attrs
 
 
-def _identity(step: Step, scope: Scope) -> Value:
-    value = step.value(0)
+def _identity(call: Call, scope: Scope) -> Value:
+    value = call.value(0)
     if value.stored is None or scope.arguments is not None:
         return value
     alias = value.passed_on()
-    alias.alias = step.node
+    alias.alias = call.node
     return alias

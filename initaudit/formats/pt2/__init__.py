@@ -6,17 +6,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from initaudit.formats.aten.builder import Builder, Value
+from initaudit.formats.aten.builder import Builder, Call, Value
 from initaudit.formats.aten.moves import VIEWS
 from initaudit.formats.aten.translate import canonical, translate
-from initaudit.formats.pt2.program import (
-    ATEN,
-    SCALAR_TYPES,
-    Instruction,
-    Interpreter,
-    Json,
-    Program,
-)
+from initaudit.formats.pt2.program import ATEN, SCALAR_TYPES, Instruction, Interpreter, Program
 from initaudit.formats.weights import META, Unread, is_weight, stored_as
 from initaudit.model import ops
 from initaudit.model.graph import Graph
@@ -36,7 +29,7 @@ class _Translator(Interpreter):
         self._model = model
         self._builder = Builder(knows_values=False)
 
-    def _value(self, meta: Json) -> Value:
+    def _value(self, meta: Any) -> Value:
         return Value(self.program.shape_of(meta), _is_float(SCALAR_TYPES[meta["dtype"]]))
 
     def build(self) -> Graph:
@@ -83,7 +76,7 @@ class _Translator(Interpreter):
         name, in_place = instruction.target.removeprefix("torch.ops."), False
         if instruction.target.startswith(ATEN):
             name, in_place = canonical(name.split(".")[1])
-        translate(self._builder, name, instruction.args, instruction.kwargs, values)
+        translate(Call(self._builder, name, instruction.args, instruction.kwargs, values))
         if in_place and isinstance(instruction.args[0], Value):
             self._builder.overwrite(instruction.args[0], values[0])
             return instruction.args[:1]

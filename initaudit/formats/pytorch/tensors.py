@@ -8,27 +8,14 @@ from initaudit.formats.stored import StoredTensor, checked_shape
 from initaudit.formats.weights import META, SHARD, Leaf, Unread, stored_as
 from initaudit.model.dtypes import DTYPES
 
+_STORAGES = """Double float64 8, Float float32 4, Half float16 2, BFloat16 bfloat16 2, Long int64 8,
+    Int int32 4, Short int16 2, Char int8 1, Byte uint8 1, Untyped uint8 1, _Untyped uint8 1,
+    Bool bool 1, ComplexDouble complex128 16, ComplexFloat complex64 8, QInt32 qint32 4,
+    QInt8 qint8 1, QUInt8 quint8 1, QUInt4x2 quint4x2 1, QUInt2x4 quint2x4 1"""
 #: Each storage class's dtype and item size.
 STORAGE_TYPES = {
-    "DoubleStorage": ("float64", 8),
-    "FloatStorage": ("float32", 4),
-    "HalfStorage": ("float16", 2),
-    "BFloat16Storage": ("bfloat16", 2),
-    "LongStorage": ("int64", 8),
-    "IntStorage": ("int32", 4),
-    "ShortStorage": ("int16", 2),
-    "CharStorage": ("int8", 1),
-    "ByteStorage": ("uint8", 1),
-    "UntypedStorage": ("uint8", 1),
-    "_UntypedStorage": ("uint8", 1),
-    "BoolStorage": ("bool", 1),
-    "ComplexDoubleStorage": ("complex128", 16),
-    "ComplexFloatStorage": ("complex64", 8),
-    "QInt32Storage": ("qint32", 4),
-    "QInt8Storage": ("qint8", 1),
-    "QUInt8Storage": ("quint8", 1),
-    "QUInt4x2Storage": ("quint4x2", 1),
-    "QUInt2x4Storage": ("quint2x4", 1),
+    f"{name}Storage": (dtype, int(size))
+    for name, dtype, size in map(str.split, _STORAGES.split(","))
 }
 QUANTIZED, LAZY = "quantized", "not yet materialized"
 UNREADABLE = {

@@ -17,7 +17,7 @@ from initaudit.model.ops import Op
 
 
 class Translation:
-    """What the steps of one file share."""
+    """What the calls of one file share."""
 
     def __init__(self, origin: Origin, opset: int) -> None:
         self.origin = origin
@@ -34,7 +34,7 @@ class Translation:
         stored.unreadable = self.unread[stored.name] = reason
 
 
-class Step(Emitter):
+class Call(Emitter):
     """An attribute of the wrong type raises ``TypeError`` or ``ValueError``."""
 
     def __init__(
@@ -160,7 +160,7 @@ class Step(Emitter):
         return self.add(constant, shape=known_shape(value.shape))
 
     def emit(self, op: Op, *inputs: int) -> int:
-        """Add a node that has this step's output shape."""
+        """Add a node that has this call's output shape."""
         return self.add(op, *inputs, shape=known_shape(self.shape))
 
     def biased(self, node: int, slot: int) -> int:
