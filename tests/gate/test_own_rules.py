@@ -44,6 +44,13 @@ def test_it_works_like_a_built_in_rule(cli, install):
     assert cli("he.safetensors").status == 0
 
 
+@pytest.mark.parametrize("order", [0, 99])
+def test_a_rule_of_the_first_release_still_works(cli, install, order):
+    install(source=f"{EXAMPLE}\nORDER = {order}\n")
+    assert "warning loud-head in layers.19.weight" in cli("he.safetensors").out
+    assert cli("he.safetensors", "--fix").status == 0
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [

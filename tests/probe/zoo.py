@@ -80,6 +80,13 @@ def mixtral():
     return MixtralForCausalLM(config), {"input_ids": tokens()}
 
 
+def mamba():
+    from transformers import MambaConfig, MambaForCausalLM
+
+    config = MambaConfig(vocab_size=100, hidden_size=32, num_hidden_layers=2, use_cache=False)
+    return MambaForCausalLM(config), {"input_ids": tokens()}
+
+
 def encoder():
     layer = nn.TransformerEncoderLayer(32, 4, 48)
     return nn.TransformerEncoder(layer, 2, enable_nested_tensor=False), {
@@ -116,6 +123,7 @@ BUILDERS = (
     llama,
     t5,
     mixtral,
+    mamba,
     encoder,
     lstm,
     branching,

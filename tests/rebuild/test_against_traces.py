@@ -12,7 +12,7 @@ from tests.rebuild import handwritten
 
 HANDWRITTEN = """lenet activation_declared_last lists_walked_together generator unet bottlenecks
     inverted_residuals separate_heads stock_transformer recurrent task_heads"""
-STOCK = "resnet vit swin convnext gpt2 llama t5"
+STOCK = "resnet vit swin convnext gpt2 llama t5 mixtral mamba"
 
 
 def places(model, exact):

@@ -113,7 +113,8 @@ def _recurrent(call: Call) -> int:
     ]
     if len(weights) < 2:
         raise ValueError("a weight is missing")
-    return call.emit(ops.Recurrent(cell, forget_gate=2), call.data(0), *weights)
+    # The one bias tensor holds both of the biases that are added.
+    return call.emit(ops.Recurrent(cell, forget_gate=2), call.data(0), *weights, *weights[2:])
 
 
 def attend(call: Call, parts: list[int], heads: int, width: int | None, tokens: int | None) -> int:
@@ -144,7 +145,11 @@ def _layer_norm(kind: NormKind, call: Call) -> int:
 
 
 def _instance_norm(call: Call) -> int:
-    return call.norm(call.data(0), NormKind.INSTANCE, call.size(slice(2, None)), 1, 2)
+    x = call.data(0)
+    # Exporters spell a group norm as this op, on channels that they have reshaped into groups.
+    grouped = type(call.nodes[x].op) is ops.Move and len(call.value(0).shape or ()) in (0, 3)
+    kind = NormKind.GROUP if grouped and call.is_filler(1, 1) else NormKind.INSTANCE
+    return call.norm(x, kind, call.size(slice(2, None)), 1, 2)
 
 
 def group_norm(call: Call) -> int:
