@@ -1,20 +1,27 @@
 """Scores the verdicts on networks with known answers, beside the four textbook checks.
 
-python -m benchmarks.quality [outcomes] [held_out] [faults]
+python -m benchmarks.quality [--update] [outcomes] [held_out] [faults]
+
+It exits 1 if a network is misjudged that ``quality.txt`` does not list.
 """
 
 from __future__ import annotations
 
+import argparse
 import math
 import sys
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 from tabulate import tabulate
 from torch import nn
 
+from benchmarks import record
 from tests.corpus import faults, networks
 from tests.corpus.scoring import ORDINARY, ROUTES, failing, labels, traced
+
+RECORD = Path(__file__).with_suffix(".txt")
 
 
 def textbook(spec: str) -> set[str]:
@@ -50,7 +57,7 @@ def _route(via: str) -> Callable[[str], set[str]]:
     return severities
 
 
-def score_outcomes(name: str) -> str:
+def score_outcomes(name: str, misjudged: list[str]) -> str:
     groups = {
         outcome: [row["spec"] for row in labels(name) if row["outcome"] == outcome]
         for outcome in ("fails", "trains")
@@ -62,12 +69,8 @@ def score_outcomes(name: str) -> str:
         verdicts = {spec: judge(spec) for spec in bad + good}
         wrong = [s for s in bad if not verdicts[s]] + [s for s in ordinary if verdicts[s]]
         if route != "textbook":
-            print(
-                route,
-                "misjudges:",
-                *wrong + [s for s in good if "error" in verdicts[s]],
-                file=sys.stderr,
-            )
+            wrong += [spec for spec in good if "error" in verdicts[spec]]
+            misjudged += [f"{name} {route} {spec}" for spec in dict.fromkeys(wrong)]
         rows.append(
             (
                 route,
@@ -89,24 +92,19 @@ def score_outcomes(name: str) -> str:
     return tabulate(rows, headers, "github")
 
 
-def score_faults() -> str:
+def score_faults(misjudged: list[str]) -> str:
     cases = faults.CASES
-    scored = [
-        case for name, case in cases.items() if case.faulty and name not in faults.NEEDS_INTENT
-    ]
-    twins, deliberate = ([c for c in cases.values() if c.faulty == kind] for kind in (True, False))
-    rows = [
-        (
-            via,
-            sum(traced(case, via) for case in scored),
-            *(
-                sum(not failing(c.build(fixed=True), c.example(), via) for c in group)
-                for group in (twins, deliberate)
-            ),
-        )
-        for via in ROUTES
-        if via != "onnx"  # export renames the tensors
-    ]
+    twins = [name for name, case in cases.items() if case.faulty]
+    deliberate = [name for name in cases if name not in twins]
+    scored = [name for name in twins if name not in faults.NEEDS_INTENT]
+    rows = []
+    for via in (route for route in ROUTES if route != "onnx"):  # export renames the tensors
+        missed = [name for name in scored if not traced(cases[name], via)]
+        flagged = [n for n, c in cases.items() if failing(c.build(fixed=True), c.example(), via)]
+        misjudged += [f"faults {via} {name}" for name in missed]
+        misjudged += [f"faults {via} {name} fixed" for name in flagged]
+        passed = (len({*group} - {*flagged}) for group in (twins, deliberate))
+        rows.append((via, len(scored) - len(missed), *passed))
     headers = (
         "Route",
         f"Traced, of {len(scored)}",
@@ -116,6 +114,16 @@ def score_faults() -> str:
     return tabulate(rows, headers, "github")
 
 
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("corpora", nargs="*", default=["outcomes", "held_out", "faults"])
+    parser.add_argument("--update", action="store_true", help="accept the verdicts")
+    args, misjudged = parser.parse_args(), list[str]()
+    for name in args.corpora:
+        table = score_faults(misjudged) if name == "faults" else score_outcomes(name, misjudged)
+        print(f"\n{name}\n\n{table}")
+    return record.compare(RECORD, args.corpora, misjudged, args.update)
+
+
 if __name__ == "__main__":
-    for corpus in sys.argv[1:] or ("outcomes", "held_out", "faults"):
-        print(f"\n{corpus}\n\n{score_faults() if corpus == 'faults' else score_outcomes(corpus)}")
+    sys.exit(main())

@@ -23,7 +23,7 @@ from initaudit.lint.settings import Settings
 from initaudit.repair.actions import Normal, Repair
 
 NOTE, WARNING, ERROR = Severity.NOTE, Severity.WARNING, Severity.ERROR
-ORIGIN, PATTERN, SYMPTOM = Explains.ORIGIN, Explains.PATTERN, Explains.SYMPTOM
+ORIGIN, PATTERN, MEASURE, SYMPTOM = Explains
 Outcomes: TypeAlias = Iterator[Finding | Skipped]
 
 

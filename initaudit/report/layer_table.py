@@ -90,7 +90,7 @@ _COLUMNS: dict[str, Callable[[Group], str]] = {
 HEADERS = (*_COLUMNS, "finding")
 
 
-def telling(names: Sequence[str], worst: Mapping[str, Severity], most: int) -> list[int]:
+def rows_to_show(names: Sequence[str], worst: Mapping[str, Severity], most: int) -> list[int]:
     """The rows to keep if not all fit: the flagged first, then those nearest to either end."""
     order = sorted(
         range(len(names)), key=lambda i: (-worst.get(names[i], -1), min(i, len(names) - 1 - i))
@@ -112,7 +112,9 @@ def rows(result: Result, fold: bool = True) -> list[list[str]]:
             key = (_pattern(layer.name), layer.activation, layer.state, worst.get(layer.name))
             alike.setdefault(key, []).append(layer)
         groups = list(alike.values())
-        groups = [groups[i] for i in telling([one[0].name for one in groups], worst, MOST_ROWS)]
+        groups = [
+            groups[i] for i in rows_to_show([one[0].name for one in groups], worst, MOST_ROWS)
+        ]
     return [[*cells(group), str(worst.get(group[0].name, ""))] for group in groups]
 
 

@@ -44,7 +44,9 @@ class _Section:
     def __init__(self, outcome: Outcome, prefix: str) -> None:
         self._outcome, self._result, self._prefix = outcome, outcome.result, prefix
         self._names = [layer.name for layer in self._result.layers]
-        shown = layer_table.telling(self._names, layer_table.severities(self._result), _MOST_ROWS)
+        shown = layer_table.rows_to_show(
+            self._names, layer_table.severities(self._result), _MOST_ROWS
+        )
         self._rows = {self._names[row]: row for row in shown}
 
     def _link(self, tensor: str) -> str:
