@@ -40,11 +40,8 @@ EXPLAINS = PATTERN
 
 def check(audit: Audit) -> Outcomes:
     facts = audit.facts
-    patchy = {
-        layer.name
-        for layer in facts.layers
-        if layer.state is State.CORRUPT and layer.distribution is Distribution.PATCHY
-    }
+    corrupt = (layer for layer in facts.layers if layer.state is State.CORRUPT)
+    patchy = {layer.name for layer in corrupt if layer.distribution is Distribution.PATCHY}
     garbage = {name: stats for name, stats in facts.stats.items() if is_garbage(stats)}
     found = patchy | {n for n, stats in garbage.items() if facts.is_fresh(n) or stats.peak > ABSURD}
     names = [name for name in facts.stats if name in found and facts.is_parameter(name)]

@@ -118,7 +118,10 @@ def analyse(
         weights = _with_spectra(scanned, memory, ranks.FRESH_BUDGET)
         training = Training(weights, placement, stats, model.steps)
 
-    states = [training.of_layer(x, declared.get(x.name)) for x in weights]
+    judged = {x: training.of_layer(x, declared.get(x.name)) for x in weights}
+    # A head that is tied to a trained table is as trained, whatever its own bias says.
+    trained = {x.tensor.identity for x in weights if judged[x] is State.TRAINED}
+    states = [State.TRAINED if x.tensor.identity in trained else judged[x] for x in weights]
     layers = [
         Layer(**vars(x), state=state, scheme=closest_scheme(x) if state in INITIAL else None)
         for x, state in zip(weights, states, strict=True)

@@ -95,11 +95,8 @@ def closest_scheme(layer: Weights) -> str | None:
     form = "uniform" if sharp or stats.sample.kurtosis < UNIFORM_KURTOSIS else "normal"
     candidates = []
     for fan_in, fan_out in ((layer.fan_in, layer.fan_out), stored_fans(layer)):
-        names = (
-            ["lecun", f"xavier_{form}"]
-            if layer.activation.name == "selu"
-            else [f"xavier_{form}", "lecun"]
-        )
+        names = [f"xavier_{form}"]
+        names.insert(layer.activation.name != "selu", "lecun")
         names.insert(0 if rectifies(layer) else 2, f"he_{form}")
         names += ["pytorch_default"] if form == "uniform" else []
         candidates += [(name, scheme_std(name, fan_in, fan_out)) for name in names]

@@ -92,9 +92,8 @@ class _Search:
         }
 
     def _flow(self, names: list[str]) -> Flow:
-        changed = (
-            self._benefit_of_doubt | self._cured | suspects.healthy_moments(self._facts, names)
-        )
+        healthy = suspects.healthy_moments(self._facts, names)
+        changed = self._benefit_of_doubt | self._cured | healthy
         return self._facts.propagate(changed) if changed else self._facts.predicted
 
     def _after(self, names: list[str]) -> float:
@@ -174,9 +173,8 @@ class _Search:
         if symptom is Symptom.VANISHES and not self._knows_skips:
             effect += " A skip connection that the file does not show would help; --model tells."
         if symptom is Symptom.VANISHES and cause is Cause.WEIGHTS:
-            others = suspects.accomplices(
-                facts, names, node, self._cured | suspects.healthy_moments(facts, names)
-            )
+            cured = self._cured | suspects.healthy_moments(facts, names)
+            others = suspects.accomplices(facts, names, node, cured)
         # With no tensor to blame, a wrong guess about the graph is the likelier cause.
         guessed = not cause and (facts.guesses.made or facts.guesses.unconnected)
         severe = found >= min(math.sqrt(warning * error), error) if cause else not guessed

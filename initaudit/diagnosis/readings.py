@@ -29,11 +29,8 @@ class Reading(NamedTuple):
 
     def scalars(self) -> dict[str, float]:
         """The worst layer's value of each measure, for a logger."""
-        found = {
-            f"initaudit/{name}": worst(getattr(self, name).values())
-            for name, (_, worst, _) in MEASURES.items()
-            if getattr(self, name)
-        }
+        taken = {name: values for name in MEASURES if (values := getattr(self, name).values())}
+        found = {f"initaudit/{name}": MEASURES[name].worst(taken[name]) for name in taken}
         if self.gradient_first_to_last is not None:
             found["initaudit/gradient_first_to_last"] = self.gradient_first_to_last
         return found

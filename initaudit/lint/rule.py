@@ -109,12 +109,9 @@ class Audit:
 
     def redrawing(self, severity: Severity, layers: Collection[Layer], message: str) -> Finding:
         """A finding whose repair is an independent draw, of the author's size if that is sound."""
-        repairs = [
-            remedies.reset(self.facts, x.name)
-            if x.name in self._case.blamed
-            else Repair(x.name, Normal(x.stats.std))
-            for x in layers
-        ]
+        sound = {x.name: Normal(x.stats.std) for x in layers if x.name not in self._case.blamed}
+        names, reset = (layer.name for layer in layers), remedies.reset
+        repairs = [Repair(n, sound[n]) if n in sound else reset(self.facts, n) for n in names]
         return self.finding(severity, layers, message, repairs)
 
     def rescaling(self, layers: Collection[Layer], mistake: str) -> Finding:

@@ -6,13 +6,12 @@ if it depends on the input, one ``Index``. A setting of None is one that the sou
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
-from typing import dataclass_transform
 
 import numpy as np
 
 from initaudit.model.dtypes import Array
+from initaudit.model.frozen import Frozen
 
 #: Attention masks hold -1e4, -1e9 or the type's minimum where they mean minus infinity.
 MASKED = -1e4
@@ -65,13 +64,8 @@ class Cell(Enum):
         return {Cell.LSTM: 4, Cell.GRU: 3}.get(self, 1)
 
 
-@dataclass_transform(frozen_default=True)
-class Op:
-    """Each subclass is a frozen dataclass. Ops are equal if their type and settings are."""
-
-    def __init_subclass__(cls) -> None:
-        if cls.__base__ is Op or "__annotations__" in vars(cls):
-            dataclass(frozen=True)(cls)
+class Op(Frozen):
+    """Two ops are equal if they have one type and the same settings."""
 
 
 class Input(Op):

@@ -69,11 +69,9 @@ def _batch_norm(
         return op("Reshape", op("Cast", name, to=onnx.TensorProto.FLOAT), constant(shape))
 
     def mean(name: str) -> str:
-        return (
-            op("ReduceMean", name, constant([0, 2]))
-            if opset >= 18
-            else op("ReduceMean", name, axes=[0, 2])
-        )
+        if opset >= 18:
+            return op("ReduceMean", name, constant([0, 2]))
+        return op("ReduceMean", name, axes=[0, 2])
 
     x = as_float(source, [0, 0, -1])
     x = op("Sub", x, mean(x))

@@ -106,11 +106,8 @@ def _fresh_folded(model: Model) -> set[int]:
     """The layers whose folded batch norm has seen no data, so that only a batch can stand in."""
     assert model.graph is not None
     nodes = model.graph.nodes
-    folded = {
-        index: nodes[node.inputs[1]].op
-        for index, node in enumerate(nodes)
-        if isinstance(node.op, ops.Product) and node.op.folded_norm
-    }
+    products = ((i, x.op, x.inputs) for i, x in enumerate(nodes) if isinstance(x.op, ops.Product))
+    folded = {index: nodes[inputs[1]].op for index, op, inputs in products if op.folded_norm}
     layers = analyse(model).layers if folded else ()
     trained = {ops.Stored(layer.name) for layer in layers if layer.state is State.TRAINED}
     return {index for index, weight in folded.items() if weight not in trained}

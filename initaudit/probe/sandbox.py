@@ -34,11 +34,8 @@ class RunOptions(NamedTuple):
 def kept_random_state(devices: set[torch.device]) -> Iterator[None]:
     """Put back the generators of Python, NumPy and torch afterwards."""
     python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    accelerators = {
-        device: torch.get_device_module(device).get_rng_state(device)
-        for device in devices
-        if device.type not in ("cpu", "meta")
-    }
+    others = (device for device in devices if device.type not in ("cpu", "meta"))
+    accelerators = {one: torch.get_device_module(one).get_rng_state(one) for one in others}
     try:
         yield
     finally:

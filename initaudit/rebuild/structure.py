@@ -41,9 +41,7 @@ class Walk:
         hides = not (unit.is_sequence or (unit.is_list and unit.ordered))
         if not (signal and hides and unit.layers):
             return signal
-        only_child = (
-            unit.is_list and len(unit.children) == 1 and unit.children[0].type is not Type.GROUP
-        )
+        only_child = unit.is_list and [x.type is Type.GROUP for x in unit.children] == [False]
         return signal.supported_by(Support.SLOT if only_child else Support.HIDDEN)
 
     def _group(self, unit: Unit, signal: Signal | None) -> Signal | None:
@@ -64,9 +62,8 @@ class Walk:
         if listed and signal and chain.guesses.holds(Guess.SIDE_BY_SIDE, unit.path):
             return self._side_by_side(unit, chain.activate(signal))
         if signal is not None and names.STATE_SPACE_DECAY in unit.tensors:
-            return self._sublayers.state_space(unit, signal) or self.line(
-                unit, unit.children, signal
-            )
+            mixed = self._sublayers.state_space(unit, signal)
+            return mixed or self.line(unit, unit.children, signal)
         return self.line(unit, unit.children, signal)
 
     def _side_by_side(self, unit: Unit, signal: Signal) -> Signal:

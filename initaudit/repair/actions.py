@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
@@ -12,6 +11,7 @@ import numpy as np
 
 from initaudit.analysis.schemes import RELU_GAIN
 from initaudit.model.dtypes import Array
+from initaudit.model.frozen import Frozen
 from initaudit.model.graph import Shape
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ BLOCK = 1 << 16
 STEP_SIZES = (1e-3, 1e-1)
 
 
-class Action:
+class Action(Frozen):
     #: The source of a function that ``code`` calls and torch lacks.
     helper: ClassVar[str] = ""
 
@@ -46,7 +46,6 @@ class Action:
         raise NotImplementedError
 
 
-@dataclass(frozen=True)
 class Fill(Action):
     value: float = 0.0
 
@@ -65,7 +64,6 @@ class Fill(Action):
         return abs(self.value)
 
 
-@dataclass(frozen=True)
 class Rescale(Action):
     """Keeps the draw. In code, a known ``std`` is drawn instead, which holds for any seed."""
 
@@ -96,7 +94,6 @@ class Independent(Action):
         return np.concatenate(blocks)[span.start % BLOCK :][: len(span)]
 
 
-@dataclass(frozen=True)
 class Normal(Independent):
     std: float
     form: ClassVar[str] = "normal"
@@ -177,7 +174,6 @@ def _whole(action: Orthogonal, shape: Shape, stream: Stream) -> Array:
     return action.gain * action.matrix(stream(0), shape).reshape(-1)
 
 
-@dataclass(frozen=True)
 class Orthogonal(Action):
     """Shapes the matrix as a whole, with ``gain`` on its singular values."""
 
@@ -200,7 +196,6 @@ class Orthogonal(Action):
         return self.gain / math.sqrt(max(shape[0], math.prod(shape[1:])))
 
 
-@dataclass(frozen=True)
 class DeltaOrthogonal(Orthogonal):
     groups: int
     form = "delta-orthogonal"
@@ -222,7 +217,6 @@ def delta_orthogonal_(kernel, gain, groups):
         return f"delta_orthogonal_({target}, gain={self.gain:.4g}, groups={self.groups})"
 
 
-@dataclass(frozen=True)
 class Isometric(Orthogonal):
     tau: float
     form = "isometric"

@@ -21,12 +21,8 @@ def _annotation(severity: Severity, file: str, title: str, message: str) -> str:
 
 
 def render(run: Run) -> str:
-    lines = [
-        _annotation(
-            Severity.ERROR, locations.in_repository(path), "initaudit", wording.printable(message)
-        )
-        for path, message in run.failures
-    ]
+    failures = [(locations.in_repository(at), wording.printable(why)) for at, why in run.failures]
+    lines = [_annotation(Severity.ERROR, path, "initaudit", why) for path, why in failures]
     for outcome in run.outcomes:
         for finding in outcome.result.findings:
             title, text = f"initaudit ({finding.rule})", wording.explanation(finding)

@@ -124,3 +124,12 @@ def test_the_narrower_glob_wins():
 def test_a_declaration_that_cannot_hold_is_an_error(settings, cause):
     with pytest.raises(initaudit.InitauditError, match=cause):
         state(network(2), **settings)
+
+
+def test_a_head_that_is_tied_to_a_trained_table_is_trained():
+    model = nn.Sequential(nn.Embedding(100, 64), *train(network(2), 300)[:-1], nn.Linear(64, 100))
+    model[0].weight.data = torch.randn(100, 8) @ torch.randn(8, 64) / 30 + torch.randn(100, 64) / 20
+    model[-1].weight = model[0].weight
+    nn.init.zeros_(model[-1].bias)
+    layers = initaudit.audit(model, (torch.randint(100, (8, 4)),)).layers
+    assert layers[0].state == layers[-1].state == "trained"
