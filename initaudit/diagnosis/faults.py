@@ -171,7 +171,7 @@ class _Search:
         fatal = bool(cause and found >= error and self._is_certain(cause, names, node))
         effect, others = _effect(symptom, found, self._measured, fatal), []
         if symptom is Symptom.VANISHES and not self._knows_skips:
-            effect += " A skip connection that the file does not show would help; --model tells."
+            effect += " A skip connection that the file does not show would help."
         if symptom is Symptom.VANISHES and cause is Cause.WEIGHTS:
             cured = self._cured | suspects.healthy_moments(facts, names)
             others = suspects.accomplices(facts, names, node, cured)

@@ -18,7 +18,6 @@ from initaudit.settings import values
 from initaudit.settings.files import absolute, read_text, relative
 
 VERSION = 2
-_VERSIONS = ("1", "2")
 
 
 class Baseline:
@@ -97,7 +96,7 @@ def _document(text: str) -> dict[str, Any]:
         document = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise UsageError(f"not a baseline, as it is not valid JSON: {error}") from None
-    if isinstance(document, dict) and str(document.get("version", VERSION)) not in _VERSIONS:
+    if isinstance(document, dict) and document.get("version", VERSION) not in (1, 2, "1", "2"):
         raise UsageError(
             f"it has format version {document['version']!r}, and this initaudit reads up to "
             f"version {VERSION}; upgrade initaudit"

@@ -36,7 +36,7 @@ def bare(name: str) -> str:
 
 def choice(value: Any, known: Iterable[str], kind: str) -> str:
     """The known name that is meant, or an error that suggests the nearest."""
-    names = {bare(name): name for name in known}
+    names = {bare(name): str(name) for name in known}
     typed = bare(text(value))
     if found := names.get(typed) or names.get(_OTHER_NAMES.get(typed, "")):
         return found
