@@ -11,10 +11,12 @@ from initaudit import formats
 from initaudit.analysis.facts import Facts
 from initaudit.analysis.pipeline import analyse
 from initaudit.diagnosis.changes import compare
+from initaudit.diagnosis.refutation import is_refuted
 from initaudit.errors import UsageError
 from initaudit.lint import accepted, engine
+from initaudit.lint.coverage import require_judged, require_matches
 from initaudit.lint.findings import Finding, merge
-from initaudit.lint.rule import History
+from initaudit.lint.rule import Case, History
 from initaudit.lint.settings import Settings
 from initaudit.lint.summary import summarize
 from initaudit.report.outcome import Comparison, Fix, Outcome
@@ -79,6 +81,7 @@ class Auditor:
         loaded = self._load(subject)
         destination = None if request.dry_run else self._destination(loaded, request)
         memory = Memory(subject.scanner, self._progress)
+        self._facts(loaded, settings, memory)
         plan = self._plan(loaded, settings, request, memory)
         fix = Fix(loaded.model.path, not request.dry_run, plan.changes, plan.left, plan.to_source())
         if request.dry_run:
@@ -107,15 +110,28 @@ class Auditor:
         self.inputs.update(loaded.files)
         return loaded
 
+    def _facts(self, loaded: Loaded, settings: Settings, memory: Memory) -> Facts:
+        """Where the model can be run, a run has to bear out a predicted fault."""
+        facts = analyse(loaded.model, settings.hints, memory)
+        require_judged(facts)
+        require_matches(facts, settings)
+        ran = loaded.witness() if loaded.is_traced and Case(facts, settings).faults else None
+        if ran and is_refuted(measured := analyse(ran, settings.hints, memory)):
+            ran.notes = [*ran.notes, "A run refuted the predicted signal, so it was measured."]
+            loaded.model = ran
+            return measured
+        return facts
+
     def _judge(
         self, loaded: Loaded, subject: Subject, settings: Settings, memory: Memory | None = None
     ) -> Outcome:
         memory = memory or Memory(subject.scanner, self._progress)
-        facts = analyse(loaded.model, settings.hints, memory)
+        facts = self._facts(loaded, settings, memory)
         history, before = History(), list[Finding]()
         if self._compare:
             history, before = self._earlier(self._compare, subject, facts, settings)
         judgement = engine.judge(facts, settings, history)
+        engine.require_a_rule(judgement, settings)
         if self._accepts:
             # Notes are left out, so that one which grows worse is seen.
             failing = [one for one in judgement.findings if one.severity >= settings.fail_on]

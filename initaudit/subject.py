@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from initaudit import formats
-from initaudit.errors import UsageError
+from initaudit.errors import InitauditError, UsageError
 from initaudit.model.network import Model
 from initaudit.model.tensor import Tensor
 from initaudit.probe.extras import require
@@ -72,8 +72,9 @@ class Loaded:
         #: Every file that was read, the weights first.
         self.files = list(self.stored.files) if self.stored else []
         self.model = self._build(subject.code) if subject.code else self._read(subject.probe, {})
-        if not (self.stored or self.model.tensors):  # a gate that checks nothing must not pass
-            raise UsageError(_nothing_to_judge(self.model, isinstance(subject.live, Mapping)))
+        if not (self.stored or self.model.tensors or self.model.unread):
+            advice = "; of a checkpoint, pass the entry with the weights" * (not subject.is_module)
+            raise UsageError(f"{self.model.path} holds no floating-point torch tensors{advice}")
 
     def _build(self, code: str) -> Model:
         from initaudit.probe.user_code import build_model
@@ -102,6 +103,21 @@ class Loaded:
         """Probe the model as it would be with these tensors."""
         return self._read(True, replacements)
 
+    @property
+    def is_traced(self) -> bool:
+        """Whether it has run in this process alone, without being measured."""
+        return bool(self.model.observed and not (self.model.measurements or self.subject.ranks))
+
+    def witness(self) -> Model | None:
+        """The model with its forward pass measured, unless that takes too much memory."""
+        from initaudit.probe.live import read_module
+
+        try:
+            ran = read_module(self.module, self.subject.example_inputs, measure=True)
+        except InitauditError:
+            return None
+        return replace(self.model, graph=ran.graph, measurements=ran.measurements)
+
     def _read(self, probe: bool, replacements: Mapping[str, Tensor]) -> Model:
         inputs, device = self.subject.example_inputs, self.subject.device
         if self.subject.ranks:
@@ -119,13 +135,6 @@ class Loaded:
         if inputs:
             model.notes.append("The example input was not used: that takes --probe or --model.")
         return model
-
-
-def _nothing_to_judge(model: Model, is_mapping: bool) -> str:
-    for key, reason in model.unread.items():
-        return f"no weight of {model.path} can be judged: {key} is {reason}"
-    advice = "; of a checkpoint, pass the entry with the weights" if is_mapping else ""
-    return f"{model.path} holds no floating-point torch tensors{advice}"
 
 
 def _read_state_dict(weights: Mapping[str, Any]) -> Model:

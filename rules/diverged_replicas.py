@@ -37,7 +37,9 @@ EXPLAINS = ORIGIN
 
 def check(audit: Audit) -> Outcomes:
     facts = audit.facts
-    if names := facts.model.diverged:
+    if facts.model.diverged is None:
+        yield audit.idle("a collective audit")
+    elif names := facts.model.diverged:
         message = f"The ranks hold different values for {count(names, 'tensor')} that they should "
         message += "share. Each rank trains another model."
         yield audit.finding(

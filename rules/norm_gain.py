@@ -46,7 +46,7 @@ def _defect(audit: Audit, name: str) -> str:
         doubled = vector.offset == 1 and stats.constant and stats.mean == 1
         return "is 1, and the norm adds 1 more, so every such norm doubles its output" * doubled
     ends_branch = audit.facts.topology.ahead[vector.node].ends is not None
-    if ends_branch or stats.constant or stats.size < SHORTEST:
+    if ends_branch or stats.constant or not stats.finite or stats.size < SHORTEST:
         return ""
     if abs(stats.mean) < stats.std / 2:
         return "is drawn around 0 instead of 1, so channels are suppressed and flipped at random"

@@ -42,6 +42,7 @@ EXPLAINS = ORIGIN
 
 def check(audit: Audit) -> Outcomes:
     if not (changes := audit.history.changes):
+        yield audit.idle("--compare")
         return
     redrawn = {x.name for x in changes.tensors if x.fate is Fate.REDRAWN and x.was_trained}
     if lost := [layer for layer in audit.facts.layers if layer.name in redrawn]:

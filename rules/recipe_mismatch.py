@@ -37,11 +37,11 @@ The standard error of a sample's std is 1/sqrt(2n) of it for normal values.
 import math
 from collections.abc import Iterator
 
+from initaudit.analysis.declared import covered
 from initaudit.analysis.facts import Facts
 from initaudit.analysis.schemes import UNIFORM_KURTOSIS, declared_stds, near
 from initaudit.lint.rule import ORIGIN, WARNING, Audit, Outcomes, count, span
 from initaudit.lint.settings import Recipe
-from initaudit.model.hints import matches
 from initaudit.repair.actions import Fill, Normal, Orthogonal, Region, Repair, Uniform
 from initaudit.statistics.distribution import SIGMAS, Distribution, is_garbage
 
@@ -54,9 +54,7 @@ FORM_SIZE = 1024
 
 def _declared(facts: Facts, recipe: Recipe) -> list[str]:
     """A scheme or a std is meant for the matrices that a glob covers, if it covers any."""
-    names = [
-        name for name in facts.tensors if matches(name, recipe.glob) and facts.tensors[name].size
-    ]
+    names = [n for n in covered(facts.model, facts.tensors, recipe.glob) if facts.tensors[n].size]
     weights = [name for name in names if name in facts.layer_named]
     if recipe.constant is None:
         return weights if weights or recipe.scheme else names
@@ -118,10 +116,12 @@ def _faults(facts: Facts, name: str, recipe: Recipe) -> Iterator[tuple[str, Repa
 
 def check(audit: Audit) -> Outcomes:
     facts, recipes = audit.facts, dict[str, Recipe]()
+    if not audit.settings.recipe:
+        yield audit.idle("a recipe in the settings")
     for recipe in audit.settings.recipe:
         names = _declared(facts, recipe)
         if not names:
-            yield audit.skip(f"no tensor matches {recipe.glob}")
+            yield audit.skip(f"no weight that was judged matches {recipe.glob}")
         for name in names:
             earlier = recipes.get(name, recipe)
             only_rows = recipe._replace(zero_rows=()) == Recipe(recipe.glob)

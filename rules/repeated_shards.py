@@ -37,6 +37,8 @@ EXPLAINS = ORIGIN
 
 
 def check(audit: Audit) -> Outcomes:
+    if not audit.facts.model.shards:
+        yield audit.idle("a sharded model")
     layers = [
         x.layer for x in splits(audit.facts) if 2 * x.copies > x.smallest_shard and x.layer.fresh
     ]

@@ -36,5 +36,7 @@ from initaudit.lint.rule import ERROR, Audit, Outcomes
 
 
 def check(audit: Audit) -> Outcomes:
+    if not audit.history.alerts:
+        yield audit.idle("the monitor")
     for alert in audit.history.alerts:
         yield audit.finding(ERROR, alert.layers, alert.message, (), "training caused it")

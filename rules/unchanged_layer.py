@@ -40,6 +40,7 @@ from initaudit.lint.rule import NOTE, WARNING, Audit, Outcomes
 
 def check(audit: Audit) -> Outcomes:
     if not (changes := audit.history.changes):
+        yield audit.idle("--compare")
         return
     by_name = {change.name: change for change in changes.tensors}
     layers = [by_name[x.name] for x in audit.facts.layers if x.state is not State.STRUCTURED]

@@ -3,7 +3,8 @@
 ## What it finds
 
 Values that look like integers or pointers read as floats (denormals beside huge numbers), and fresh
-matrices whose scale jumps between stretches of rows, as the remains of other tensors do.
+matrices whose scale jumps between stretches of rows, as the remains of other tensors do. Also
+tensors that are still on the meta device.
 
 ## Why it matters
 
@@ -33,6 +34,7 @@ The documentation of `torch.empty` and `torch.nn.utils.skip_init`.
 
 from initaudit.analysis.layers import State
 from initaudit.lint.rule import ERROR, PATTERN, Audit, Outcomes, count
+from initaudit.model.network import META
 from initaudit.statistics.distribution import ABSURD, Distribution, is_garbage
 
 EXPLAINS = PATTERN
@@ -40,6 +42,10 @@ EXPLAINS = PATTERN
 
 def check(audit: Audit) -> Outcomes:
     facts = audit.facts
+    if names := [name for name, reason in facts.model.unread.items() if reason == META]:
+        message = f"No memory was allocated for {count(names, 'tensor')} on the meta device, while "
+        message += "the rest of the model has values. That part cannot run."
+        yield audit.finding(ERROR, names, message, unfixable="the tensors hold no memory")
     corrupt = (layer for layer in facts.layers if layer.state is State.CORRUPT)
     patchy = {layer.name for layer in corrupt if layer.distribution is Distribution.PATCHY}
     garbage = {name: stats for name, stats in facts.stats.items() if is_garbage(stats)}

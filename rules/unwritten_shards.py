@@ -40,6 +40,8 @@ EXPLAINS = ORIGIN
 
 
 def check(audit: Audit) -> Outcomes:
+    if not audit.facts.model.shards:
+        yield audit.idle("a sharded model")
     layers = []
     for layer, smallest, _, empty in splits(audit.facts):
         # One empty row is padding, and a zero piece of a fused matrix may be deliberate.

@@ -1,19 +1,36 @@
-"""The states that the user declares with ``--fresh`` and ``--pretrained``."""
+"""What the user's globs cover, and the states that ``--fresh`` and ``--pretrained`` declare."""
 
 from collections.abc import Collection, Mapping
 
 from initaudit.analysis.layers import State
 from initaudit.errors import UsageError
-from initaudit.model.hints import Hints, matches
+from initaudit.model.hints import Hints, T, matches
 from initaudit.model.network import Model
 
 
+def covered(model: Model, names: Collection[str], glob: str) -> list[str]:
+    """The names that a glob covers, also by their key in the source model."""
+    return [n for n in names if matches(n, glob) or matches(model.source_names.get(n, n), glob)]
+
+
 def matching(model: Model, names: Collection[str], glob: str, option: str) -> list[str]:
-    """The names that a glob covers, also by their key in the source model. It must cover one."""
-    found = [n for n in names if matches(n, glob) or matches(model.source_names.get(n, n), glob)]
-    if not found:
+    """The same for a glob that must cover a weight, if only one that cannot be judged."""
+    found = covered(model, names, glob)
+    if not (found or covered(model, model.unread, glob)):
         raise UsageError(f"{option} {glob} matches no weight of {model.path}")
     return found
+
+
+def under_own_keys(model: Model, hints: Hints) -> Hints:
+    """The hints for single layers, also for those that an exporter has renamed."""
+
+    def extended(pairs: tuple[tuple[str, T], ...]) -> tuple[tuple[str, T], ...]:
+        renamed = (
+            (n, value) for g, value in pairs for n in (g, *covered(model, model.source_names, g))
+        )
+        return tuple(renamed)
+
+    return hints._replace(activations=extended(hints.activations), gains=extended(hints.gains))
 
 
 def declared_states(model: Model, names: Collection[str], hints: Hints) -> Mapping[str, State]:

@@ -39,7 +39,7 @@ class Facts:
     measured: Mapping[int, Measured]
     #: The tensors as the layers use them: a reparametrized weight is one tensor.
     tensors: Mapping[str, Tensor]
-    #: By name, for ``tensors`` and for the model's ``extras``.
+    #: By name, for ``tensors`` and for the model's ``extras`` and ``held``.
     stats: Mapping[str, Stats]
     extra_stats: Mapping[str, Stats]
     #: In forward order.

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from initaudit.analysis import ranks
 from initaudit.analysis.activations import Elementwise, named
-from initaudit.analysis.declared import declared_states
+from initaudit.analysis.declared import declared_states, under_own_keys
 from initaudit.analysis.facts import Facts
 from initaudit.analysis.layers import INITIAL, Layer, Place, State, Vector, Weights
 from initaudit.analysis.lowering import lower
@@ -100,15 +100,14 @@ def analyse(
     """``overturned`` is a guess about a rebuilt graph that is to be made the other way."""
     memory, tensors, guesses = memory or Memory(), fold(model.tensors), Guesses(overturned)
     declared = declared_states(model, tensors, hints)
-    placement, measured = place(model, tensors, hints, guesses)
+    placement, measured = place(model, tensors, under_own_keys(model, hints), guesses)
 
     placed = {layer.name for layer in placement.places}
     plain = [name for name in tensors if name not in placed]
-    scanned, found = _scan(
-        placement, [*map(tensors.__getitem__, plain), *model.extras.values()], memory
-    )
+    others = model.extras | model.held
+    scanned, found = _scan(placement, [*map(tensors.__getitem__, plain), *others.values()], memory)
     stats = {layer.name: layer.stats for layer in scanned} | dict(zip(plain, found, strict=False))
-    extra_stats = dict(zip(model.extras, found[len(plain) :], strict=True))
+    extra_stats = dict(zip(others, found[len(plain) :], strict=True))
 
     # An exact low rank is a fault, and no sign of training, so the spectra come before the state.
     weights = _with_spectra(scanned, memory, math.inf if hints.exact_rank else ranks.TRAINED_BUDGET)

@@ -49,8 +49,12 @@ class Plan:
         if not self.replacements:
             return self._model
         tensors = self._model.tensors | self.replacements
-        diverged = [name for name in self._model.diverged if name not in self.replacements]
-        return replace(self._model, tensors=tensors, measurements=None, diverged=diverged)
+        diverged = self._model.diverged and [
+            n for n in self._model.diverged if n not in self.replacements
+        ]
+        return replace(
+            self._model, tensors=tensors, measurements=None, observed=None, diverged=diverged
+        )
 
     def apply(self, facts: Facts, repairs: Iterable[tuple[Repair, str]]) -> None:
         """Repairs with their reasons. Tied tensors take those of the first name, and stay tied."""

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from initaudit.formats.reading import read
-from initaudit.formats.search import MODEL_SUFFIXES, find_models, is_index
+from initaudit.formats.search import find_models, is_index
+from initaudit.formats.signatures import MODEL_SUFFIXES
 from initaudit.model.network import Model
 from initaudit.model.tensor import Tensor
 

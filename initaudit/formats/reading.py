@@ -10,7 +10,7 @@ from initaudit.formats import limits, search, sharded
 from initaudit.formats.archive import Archive
 from initaudit.formats.search import DISTRIBUTED_METADATA, STANDARD_STEMS, Folder, is_index, stem_of
 from initaudit.formats.side_files import open_input
-from initaudit.formats.signatures import kind_of
+from initaudit.formats.signatures import MODEL_SUFFIXES, kind_of
 from initaudit.formats.source import InputFile
 from initaudit.formats.stored import check_claims
 from initaudit.formats.weights import shard_error
@@ -25,8 +25,9 @@ def read(path: str | Path) -> Model:
     model = _read_folder(path) if os.path.isdir(path) else _read_file(path)  # noqa: PTH112
     if not model.tensors and not model.unread:
         raise NotAModelError(f"{path} holds no weights.")
-    limits.TENSORS.check(len(model.tensors) + len(model.extras), path)
-    check_claims([*model.tensors.values(), *model.extras.values()], path)
+    tensors = [*model.tensors.values(), *model.extras.values(), *model.held.values()]
+    limits.TENSORS.check(len(tensors), path)
+    check_claims(tensors, path)
     return model
 
 
@@ -84,7 +85,7 @@ def _owns_config(path: Path, folder: Folder) -> bool:
         return False
     if stem_of(path.name) in STANDARD_STEMS:
         return True
-    stems = {stem_of(name) for name in folder.names if name.endswith(search.MODEL_SUFFIXES)}
+    stems = {stem_of(name) for name in folder.names if name.endswith(MODEL_SUFFIXES)}
     return stems <= {stem_of(path.name)}
 
 

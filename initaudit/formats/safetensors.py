@@ -7,7 +7,7 @@ from typing import Any
 from initaudit.formats import limits
 from initaudit.formats.side_files import read_json
 from initaudit.formats.source import InputFile, Span
-from initaudit.formats.stored import StoredTensor, checked_shape
+from initaudit.formats.stored import StoredTensor, checked_shape, complex_pairs
 from initaudit.formats.weights import Group, Leaf, Unread, assemble, stored_as
 from initaudit.model.dtypes import DTYPES
 from initaudit.model.network import Model
@@ -52,5 +52,6 @@ def _leaf(span: Span, dtype: str, shape: Any) -> Leaf:
     if math.prod(shape) * (int(width[1]) if width else 8) != 8 * span.size:
         raise span.file.error("is corrupt: a tensor's shape does not match its bytes")
     if dtype not in FLOATS:
-        return Unread(stored_as(dtype), len(shape))
+        pairs = complex_pairs(span, dtype.replace("C", "complex"), shape)
+        return Unread(stored_as(dtype), len(shape), floats=pairs)
     return StoredTensor(span, shape, FLOATS[dtype])

@@ -9,10 +9,9 @@ from pathlib import Path
 from initaudit.errors import ReadError
 from initaudit.formats import limits
 from initaudit.formats.sharded import CONFIG, weight_map
+from initaudit.formats.signatures import MODEL_SUFFIXES
 from initaudit.formats.source import InputFile
 
-_TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pth.tar", ".pt.tar")
-MODEL_SUFFIXES = (*_TORCH_SUFFIXES, ".safetensors", ".onnx", ".pt2", ".ptl", ".torchscript", ".jit")
 DISTRIBUTED_METADATA, DISTRIBUTED_SUFFIX = ".metadata", ".distcp"
 #: What Hugging Face's libraries call a folder's weights, up to the first dot.
 STANDARD_STEMS = ("model", "pytorch_model", "diffusion_pytorch_model")
@@ -108,12 +107,16 @@ def _locations(model: Path) -> set[str]:
 
 
 def search(top: Path) -> Iterator[Path]:
-    """The models under a folder, apart from hidden folders and installed packages."""
+    """The models under a folder and its links, apart from hidden folders and installed packages."""
     unreadable: list[OSError] = []
-    for here, below, names in os.walk(top, onerror=unreadable.append):
-        if "pyvenv.cfg" in names and Path(here) != top:
+    # A link to a folder above would lead the search out of this one.
+    seen = set(map(str, Path(os.path.realpath(top)).parents))
+    for here, below, names in os.walk(top, onerror=unreadable.append, followlinks=True):
+        real = os.path.realpath(here)
+        if real in seen or ("pyvenv.cfg" in names and Path(here) != top):
             below.clear()
             continue
+        seen.add(real)
         below[:] = sorted(n for n in below if n[0] != "." and n not in SKIPPED_FOLDERS)
         yield from Folder(Path(here)).models()
     yield from (Path(error.filename) for error in unreadable)

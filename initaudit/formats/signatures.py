@@ -1,4 +1,4 @@
-"""What kind of file this is, by its content. The name only marks a broken safetensors file."""
+"""What kind of file this is, by its content. The name only tells a broken model from other data."""
 
 import re
 from typing import Literal
@@ -20,8 +20,25 @@ FOREIGN = {
     (b"\x93NUMPY",): "a NumPy array",
     (b"\x1f\x8b",): "compressed with gzip",
 }
+ERROR_PAGE = re.compile(
+    rb"(?i)(\xef\xbb\xbf)?\s*(<!doctype html|<html|<head|<body|<\?xml|<!--|<error"
+    rb"|\{\s*.(error|message|detail)"
+    rb"|[ -~]{0,60}(not found|forbidden|unauthori[sz]ed|access denied)[ -~]{0,200}\s*$)"
+)
+TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pth.tar", ".pt.tar")
+MODEL_SUFFIXES = (*TORCH_SUFFIXES, ".safetensors", ".onnx", ".pt2", ".ptl", ".torchscript", ".jit")
 
 Kind = Literal["zip", "legacy", "safetensors", "other"]
+
+
+def is_named_as_model(name: str) -> bool:
+    return name.lower().endswith(MODEL_SUFFIXES)
+
+
+def _is_zero_filled(file: InputFile, head: bytes) -> bool:
+    """Raw data in a ``.bin`` may well start with zeros, so there all of it has to be."""
+    blocks = file.blocks() if file.path.suffix.lower() == ".bin" else ()
+    return not any(head) and all(bytes(block).count(0) == len(block) for block in blocks)
 
 
 def kind_of(file: InputFile) -> Kind:
@@ -38,6 +55,10 @@ def kind_of(file: InputFile) -> Kind:
         raise file.error("is truncated: it ends after its first few bytes")
     if head.startswith((b"././@PaxHeader", b"sys_info\0")) and b"sys_info\0" in head:
         raise file.error("is in the tar format of torch 0.1: load it with torch and save it again")
+    if is_named_as_model(file.path.name) and ERROR_PAGE.match(head):
+        raise file.error("is a web page or a server's error message: download it again")
+    if is_named_as_model(file.path.name) and _is_zero_filled(file, head):
+        raise file.error("is filled with zeros, as a download that failed leaves it")
     if file.path.suffix == ".safetensors":
         raise file.error("is truncated or corrupt: it does not start with a safetensors header")
     for magics, what in FOREIGN.items():

@@ -13,7 +13,7 @@ from initaudit.errors import ReadError
 from initaudit.formats import limits
 from initaudit.formats.layout import Ints, Layout, boxes, position, row_major, simplified, windows
 from initaudit.formats.source import Span, read_exactly, total_size
-from initaudit.model.dtypes import Array, DType, decoder, encode
+from initaudit.model.dtypes import COMPLEX_PARTS, Array, DType, decoder, encode
 from initaudit.model.tensor import Tensor
 
 #: Bytes of a strided tensor that are put in order at a time. A transposed matrix needs one read
@@ -205,6 +205,23 @@ class StoredTensor(FileTensor):
                 piece = target[window.place]
                 steps = [stride * itemsize for stride in window.strides]
                 yield piece, placed, np.ndarray(piece.shape, piece.dtype, runs, 0, steps)
+
+
+def complex_pairs(
+    span: Span,
+    name: str,
+    shape: Any,
+    offset: Any = 0,
+    strides: Any = None,
+    big_endian: bool = False,
+) -> tuple[StoredTensor, ...]:
+    """A complex tensor as floats, with a last axis of two. Empty for a type that is not complex."""
+    if name not in COMPLEX_PARTS or type(offset) is not int:
+        return ()
+    shape = checked_shape(shape, span.file.path)
+    strides = row_major(shape) if strides is None else checked_shape(strides, span.file.path)
+    layout = (2 * offset, (*(2 * step for step in strides), 1))
+    return (StoredTensor(span, (*shape, 2), COMPLEX_PARTS[name], *layout, big_endian=big_endian),)
 
 
 def stored_parts(tensors: Iterable[Tensor]) -> list[StoredTensor]:

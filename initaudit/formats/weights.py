@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from initaudit.errors import NotAModelError, ReadError
 from initaudit.formats import limits
-from initaudit.model.network import Model, Module
+from initaudit.model.network import EMPTY, FLAT, Model, Module
 from initaudit.model.tensor import Tensor
 
 #: Words in the keys under which checkpoints keep what is not the model that is being trained.
@@ -24,7 +24,6 @@ INTEGER_WEIGHT = re.compile(r"(?!.*(mask|index|idx|shape))(.*(weight|kernel)|.*_
 PARAMETER_KEY = re.compile(r"(weight|bias|kernel)($|_)")
 SCALE_SUFFIXES = ("_scale", "_scale_inv")
 INTEGER, SHARD = "stored as integers", "one rank's shard"
-META = "on the meta device, so without values"
 
 
 class Unread(NamedTuple):
@@ -34,6 +33,8 @@ class Unread(NamedTuple):
     #: Its number of axes; 2 if unknown.
     ndim: int = 2
     trainable: bool | None = None
+    #: The floats in it, such as a sparse tensor's values or a quantized one's scales.
+    floats: tuple[Tensor, ...] = ()
 
 
 Leaf = Tensor | Unread
@@ -50,6 +51,8 @@ class Group:
     def __init__(self, path: tuple[str, ...] = (), leaves: dict[str, Leaf] | None = None) -> None:
         self.path = path
         self.leaves = leaves or {}
+        #: A module's tensors that its state dict leaves out.
+        self.unsaved: dict[str, Leaf] = {}
         self.modules: dict[str, Module] = {}
         self.config: dict[str, Any] = {}
         #: A list's tensors have no names of their own.
@@ -81,6 +84,18 @@ class Group:
 def words_of(key: str) -> frozenset[str]:
     """``optimizerG_state`` has the words optimizer, g and state."""
     return frozenset(word.lower() for word in re.findall("[A-Z]+(?![a-z])|[A-Z]?[a-z]+", key[:80]))
+
+
+def floats_of(leaf: Leaf) -> tuple[Tensor, ...]:
+    return leaf.floats if isinstance(leaf, Unread) else (leaf,)
+
+
+def stand_in_for(key: str, shape: tuple[int, ...]) -> str | None:
+    """What a tensor is, if it is only what a sharding library left in a weight's place."""
+    last = key.rpartition(".")[2]
+    if shape == (0,) and PARAMETER_KEY.match(last):
+        return EMPTY
+    return FLAT if last.endswith("flat_param") else None
 
 
 def _ndim(leaf: Leaf) -> int:
@@ -124,21 +139,20 @@ def assemble(path: str, kind: str, groups: list[Group]) -> Model:
     shared = _common_length(group.path for group in chosen)
     for group in chosen:
         prefix = "".join(f"{key}." for key in group.path[shared:])
-        names.spend(sum(len(prefix) + len(key) for key in (*group.leaves, *group.modules)))
+        names.spend(
+            sum(len(prefix) + len(key) for key in (*group.leaves, *group.unsaved, *group.modules))
+        )
         _add_weights(model, prefix, group)
     if len(chosen) == 1 and chosen[0].path and len(_models(candidates)) > 1:
         model.notes.append(f"The weights under {'.'.join(chosen[0].path)!r} were audited.")
 
     taken = set(map(id, chosen))
     for group in groups:
-        if id(group) not in taken and (
-            group.in_optimizer or group.under(COPY_WORDS) or group.has_parameters
-        ):
+        if id(group) not in taken:
             prefix = "".join(f"{key}." for key in group.path)
             names.spend(sum(len(prefix) + len(key) for key in group.leaves))
             for key, leaf in group.leaves.items():
-                if isinstance(leaf, Tensor) and leaf.shape:  # a lone number may well be infinite
-                    model.extras[prefix + key] = leaf
+                model.extras.update((prefix + key, tensor) for tensor in floats_of(leaf)[:1])
     return model
 
 
@@ -178,12 +192,18 @@ def _add_weights(model: Model, prefix: str, group: Group) -> None:
                 raise shard_error(model.path)
             if is_weight(key, leaf):
                 model.unread[name] = leaf.reason
+            model.hold(name, leaf.floats)
+        elif reason := stand_in_for(key, leaf.shape):
+            model.unread[name] = reason
         elif riders and key.partition(".")[0] in riders:
             model.extras[name] = leaf
         elif leaf.dtype.itemsize == 1 and any(key + end in group.leaves for end in SCALE_SUFFIXES):
             model.unread[name] = "quantized to float8, with separate scales"
+            model.held[name] = leaf
         else:
             model.tensors[name] = leaf
+    for key, leaf in group.unsaved.items():
+        model.hold(prefix + key, floats_of(leaf))
 
 
 def shard_error(path: object) -> ReadError:

@@ -15,8 +15,9 @@ from initaudit.errors import InitauditError
 from initaudit.formats import limits
 from initaudit.formats.file_copy import FileCopy
 from initaudit.formats.output import copy_input, refuse_inputs, staged
-from initaudit.formats.search import MODEL_SUFFIXES, STANDARD_STEMS, Folder, is_index, stem_of
+from initaudit.formats.search import STANDARD_STEMS, Folder, is_index, stem_of
 from initaudit.formats.side_files import stays_inside
+from initaudit.formats.signatures import MODEL_SUFFIXES
 from initaudit.formats.source import InputFile, total_size
 from initaudit.formats.stored import FileTensor, StoredTensor, stored_parts
 from initaudit.model.dtypes import encode

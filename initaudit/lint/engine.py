@@ -1,12 +1,14 @@
 """Runs the rules on a model's facts, each by itself, and applies the settings to what they find."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from initaudit.analysis.facts import Facts
 from initaudit.analysis.pipeline import analyse
 from initaudit.diagnosis.readings import COLLAPSE, Alert
-from initaudit.lint.findings import Finding, Skipped
+from initaudit.errors import UsageError
+from initaudit.lint.coverage import behind_unknown_ops
+from initaudit.lint.findings import Finding, Idle, Skipped
 from initaudit.lint.registry import all_rules
 from initaudit.lint.rule import Audit, Case, History
 from initaudit.lint.settings import Settings
@@ -22,13 +24,15 @@ class Judgement(NamedTuple):
     facts: Facts
     findings: list[Finding]
     skipped: list[Skipped]
+    #: The selected rules that could not run at all.
+    idle: list[Idle]
 
 
-def _run(case: Case, names: Collection[str]) -> tuple[list[Finding], list[Skipped]]:
+def _run(case: Case, names: Collection[str]) -> Judgement:
     rules = (rule for rule in all_rules().values() if rule.name in names)
     outcomes = [outcome for rule in rules for outcome in rule.check(Audit(case, rule))]
-    findings = [outcome for outcome in outcomes if isinstance(outcome, Finding)]
-    return findings, [outcome for outcome in outcomes if isinstance(outcome, Skipped)]
+    kinds: Any = ([x for x in outcomes if isinstance(x, kind)] for kind in (Finding, Skipped, Idle))
+    return Judgement(case.facts, *kinds)
 
 
 def _with_settings(findings: Iterable[Finding], settings: Settings) -> Iterator[Finding]:
@@ -44,9 +48,10 @@ def _with_settings(findings: Iterable[Finding], settings: Settings) -> Iterator[
             )
 
 
-def _unread(model: Model) -> Iterator[Skipped]:
+def _unread(facts: Facts) -> Iterator[Skipped]:
     by_reason: dict[str, list[str]] = {}
-    for name, reason in model.unread.items():
+    hidden = dict.fromkeys(behind_unknown_ops(facts), "only an unknown op reads it")
+    for name, reason in (facts.model.unread | hidden).items():
         by_reason.setdefault(reason, []).append(name)
     for reason, (name, *others) in by_reason.items():
         more = f" and {len(others)} more" if others else ""
@@ -60,14 +65,22 @@ def selected(settings: Settings) -> set[str]:
 def judge(facts: Facts, settings: Settings, history: History = History()) -> Judgement:  # noqa: B008
     def rerun(guess: Guess, rules: set[str]) -> list[Finding]:
         other = analyse(facts.model, facts.hints, facts.memory, guess)
-        return _run(Case(other, settings, history), rules)[0]
+        return _run(Case(other, settings, history), rules).findings
 
-    findings, skipped = _run(Case(facts, settings, history), selected(settings))
+    _, findings, skipped, idle = _run(Case(facts, settings, history), selected(settings))
     findings = [*_with_settings(weigh(facts, findings, rerun), settings)]
-    return Judgement(facts, findings, [*skipped, *_unread(facts.model)])
+    return Judgement(facts, findings, [*skipped, *_unread(facts)], idle)
+
+
+def require_a_rule(judgement: Judgement, settings: Settings) -> None:
+    """Raises if the model would pass although no rule ran."""
+    if len(selected(settings)) == len(judgement.idle):
+        causes = "; ".join(f"{rule} needs {needs}" for rule, needs in judgement.idle)
+        cause = causes or "select and ignore leave none; to pass over a file, exclude it"
+        raise UsageError(f"no rule can run on {judgement.facts.model.path}: {cause}")
 
 
 def judge_alerts(alerts: Sequence[Alert], settings: Settings) -> list[Finding]:
     """The findings for a monitor's alerts. The weights have moved on, so no facts go with them."""
     case = Case(analyse(Model("", "live", {})), settings, History(alerts=alerts))
-    return [*_with_settings(_run(case, selected(settings) & {COLLAPSE})[0], settings)]
+    return [*_with_settings(_run(case, selected(settings) & {COLLAPSE}).findings, settings)]

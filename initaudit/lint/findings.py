@@ -61,6 +61,13 @@ class Skipped(NamedTuple):
     reason: str
 
 
+class Idle(NamedTuple):
+    """A rule that has nothing to check without an option or a setting."""
+
+    rule: str
+    needs: str
+
+
 def _absorb(finding: Finding, other: Finding) -> Finding:
     """The one finding that stands for both. A mere note adds nothing to it."""
     if other.severity is Severity.NOTE:

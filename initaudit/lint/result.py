@@ -71,6 +71,9 @@ class Result:
     gains: list[str] = field(default_factory=list)
     #: By layer name; filled only when asked for.
     details: dict[str, Detail] = field(default_factory=dict)
+    #: The share of the parameters that could not be judged, and whether an op has no translation.
+    unjudged: float = 0.0
+    unknown_ops: bool = False
     #: The probe's device and first loss, if it ran.
     device: str | None = None
     first_loss: float | None = None

@@ -17,14 +17,14 @@ from initaudit.diagnosis.readings import Alert
 from initaudit.diagnosis.suspects import Cause
 from initaudit.diagnosis.symptoms import Chaotic, Exploding, Limits, Symptom, Vanishing
 from initaudit.lint import remedies
-from initaudit.lint.findings import Explains, Finding, Severity, Skipped
+from initaudit.lint.findings import Explains, Finding, Idle, Severity, Skipped
 from initaudit.lint.registry import Rule
 from initaudit.lint.settings import Settings
 from initaudit.repair.actions import Normal, Repair
 
 NOTE, WARNING, ERROR = Severity.NOTE, Severity.WARNING, Severity.ERROR
 ORIGIN, PATTERN, MEASURE, SYMPTOM = Explains
-Outcomes: TypeAlias = Iterator[Finding | Skipped]
+Outcomes: TypeAlias = Iterator[Finding | Skipped | Idle]
 
 
 class History(NamedTuple):
@@ -160,6 +160,10 @@ class Audit:
 
     def skip(self, reason: str) -> Skipped:
         return Skipped(self._rule.name, reason)
+
+    def idle(self, needs: str) -> Idle:
+        """Says what the rule needs in order to run at all. An audit must run some rule."""
+        return Idle(self._rule.name, needs)
 
 
 def count(items: Sized, noun: str) -> str:

@@ -42,6 +42,8 @@ DTYPES = {
         DType("float8_e5m2fnuz", 1, 57344.0, 2.0**-15, 2.0**-2),
     )
 }
+#: The type of the real and of the imaginary part.
+COMPLEX_PARTS = {"complex32": FLOAT16, "complex64": FLOAT32, "complex128": FLOAT64}
 
 
 def _numpy_type(dtype: DType) -> Any:

@@ -34,3 +34,23 @@ class Measurements(NamedTuple):
     backward: bool
     #: Cross-entropy of the first output against random labels, if it can be read as logits.
     first_loss: float | None = None
+
+
+class Origin(NamedTuple):
+    """Where a run first met NaN or infinity: in a tensor, or else as the result of an op."""
+
+    tensor: str = ""
+    op: str = ""
+    module: str = ""
+    #: It arose in the backward pass.
+    backward: bool = False
+
+
+class Observed(NamedTuple):
+    """What any run shows, with or without the probe."""
+
+    non_finite: Origin | None = None
+    #: The backward pass gave no parameter a gradient.
+    no_gradient: bool = False
+    #: Another input changed neither the output nor any gradient.
+    ignores_input: bool = False

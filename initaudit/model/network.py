@@ -1,12 +1,20 @@
 """A model as a reader found it, before any inference."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from initaudit.model.graph import Graph
-from initaudit.model.measurements import Measurements
+from initaudit.model.measurements import Measurements, Observed
 from initaudit.model.ops import Source
 from initaudit.model.tensor import Tensor
+
+#: Reasons in ``Model.unread`` that rules and messages tell apart.
+META = "on the meta device, so without values"
+EMPTY = "empty, as DeepSpeed's ZeRO-3 leaves a weight that it has partitioned"
+FLAT = "flattened by FSDP1"
+FROZEN = "frozen into the TorchScript graph as a nameless constant"
+LAZY = "lazy, so without values until the model first runs"
 
 
 class Module(NamedTuple):
@@ -43,21 +51,33 @@ class Model:
     config: dict[str, Any] = field(default_factory=dict)
     #: The largest optimizer or trainer step that the source records.
     steps: int | None = None
-    #: Tensors saved beside the model (EMA copies, optimizer moments): checked for NaN only.
+    #: Tensors saved beside the model, such as EMA copies and optimizer moments.
     extras: dict[str, Tensor] = field(default_factory=dict)
+    #: The model's other values: unsaved buffers, constants, and the floats in ``unread`` weights.
+    #: Like ``extras``, they are only checked to be possible.
+    held: dict[str, Tensor] = field(default_factory=dict)
+    #: Tensors whose infinities the graph or a run shows to be harmless.
+    bounds: set[str] = field(default_factory=set)
     #: Weights that cannot be judged (quantized, sparse, meta), each with the reason.
     unread: dict[str, str] = field(default_factory=dict)
     #: For tensors whose key says nothing (``onnx::MatMul_38``): the key in the source model.
     source_names: dict[str, str] = field(default_factory=dict)
     #: The pieces of each tensor that several ranks hold or wrote.
     shards: dict[str, list[Shard]] = field(default_factory=dict)
-    #: Tensors that should be equal on several ranks and are not.
-    diverged: list[str] = field(default_factory=list)
+    #: Tensors that should be equal on several ranks and are not; None if no ranks hold it.
+    diverged: list[str] | None = None
     #: Sentences for the report on how the model was read or run.
     notes: list[str] = field(default_factory=list)
     measurements: Measurements | None = None
+    #: What went wrong when it ran, if it did run.
+    observed: Observed | None = None
     #: Every file that the model was read from. None of them may ever be written to.
     files: list[str] = field(default_factory=list)
+
+    def hold(self, key: str, tensors: Iterable[Tensor]) -> None:
+        """Add the parts of one value to ``held``."""
+        for number, tensor in enumerate(tensors, 1):
+            self.held[f"{key}#{number}" if number > 1 else key] = tensor
 
     @property
     def structure(self) -> Source:

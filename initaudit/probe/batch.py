@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import nn
 
 from initaudit.probe import inputs
 from initaudit.probe.inputs import ROWS, TOKENS, VECTOR_ROWS, InputSpec, as_arguments
-from initaudit.probe.tensors import type_name
+from initaudit.probe.tensors import is_dense, type_name
 
 #: A trace needs no statistics, but a batch norm needs two rows.
 TRACE_ROWS = 2
@@ -50,10 +51,17 @@ def _mapped(function: Callable[[Any], Any], item: Any) -> Any:
     return item
 
 
+def _rotated(x: torch.Tensor, axis: int, length: int | None) -> torch.Tensor:
+    fits = is_dense(x) and x.ndim > max(axis, 0) and length in (None, x.shape[axis])
+    return x.roll(1, axis) if fits else x
+
+
 class Batch(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     axis: int = 0
+    #: Its floats were made up, and are not the user's.
+    dummy: bool = False
 
     def tensors(self) -> list[torch.Tensor]:
         return find_tensors([self.args, self.kwargs])
@@ -63,7 +71,19 @@ class Batch(NamedTuple):
         return next((x.shape[self.axis] for x in self.tensors() if x.ndim > self.axis), 1)
 
     def map(self, function: Callable[[Any], Any]) -> Batch:
-        return Batch(_mapped(function, self.args), _mapped(function, self.kwargs), self.axis)
+        return self._replace(
+            args=_mapped(function, self.args), kwargs=_mapped(function, self.kwargs)
+        )
+
+    def rotated(self) -> Batch | None:
+        """Another input, whose rows or else columns have moved on by one. None if none differs."""
+        for axis in (self.axis, -1):
+            other = self.map(partial(_rotated, axis=axis, length=self.size if axis >= 0 else None))
+            if not all(
+                x is y or x.equal(y) for x, y in zip(self.tensors(), other.tensors(), strict=True)
+            ):
+                return other
+        return None
 
     def halved(self) -> Batch:
         size, axis = self.size, self.axis
@@ -103,7 +123,7 @@ def prepare(module: nn.Module, example: Any, vocabulary: int | None = None) -> B
     first = first_layer(module)
     floats = (p.dtype for p in module.parameters() if p.is_floating_point() and p.itemsize > 1)
     usual = next(floats, torch.float32)
-    seeds = iter(range(1 << 30))
+    seeds, made_up = iter(range(1 << 30)), []
 
     def as_tensor(item: Any) -> Any:
         if not isinstance(item, InputSpec):
@@ -114,11 +134,12 @@ def prepare(module: nn.Module, example: Any, vocabulary: int | None = None) -> B
         values = torch.tensor(item.sample(vocabulary or _vocabulary(module), next(seeds)))
         if item.dtype in inputs.INTEGERS:
             return values
+        made_up.append(item)
         return values.to(getattr(torch, item.dtype) if item.dtype else usual)
 
     batch = Batch(*as_arguments(example)).map(as_tensor)
     sequences = any(x.ndim == 3 for x in batch.tensors()[:1])
-    return batch._replace(axis=int(sequences and _is_time_first(first)))
+    return batch._replace(axis=int(sequences and _is_time_first(first)), dummy=bool(made_up))
 
 
 def _stated_sides(module: nn.Module, axes: int) -> Iterator[tuple[int, ...]]:

@@ -20,7 +20,7 @@ from initaudit.formats.pt2.program import ATEN, SCALAR_TYPES, Instruction, Inter
 from initaudit.model.network import Model
 from initaudit.probe.batch import prepare
 from initaudit.probe.inputs import InputSpec, vocabulary_of
-from initaudit.probe.live import Device, run
+from initaudit.probe.live import Device, Mode, run
 from initaudit.probe.running import Specimen
 from initaudit.probe.tensors import materialize
 
@@ -165,8 +165,8 @@ def probe_exported(model: Model, example_inputs: Any, device: Device) -> Model:
     if example_inputs is None:
         example_inputs = _exported_inputs(program, module.input_names)
     held = module.held
-    specimen = Specimen(module, model.path, {key: held[key] for key in model.tensors}, {})
+    specimen = Specimen(module, model.path, {key: held[key] for key in model.tensors}, {}, held)
     probed = replace(model, notes=[*model.notes])
     batch = prepare(module, example_inputs, vocabulary_of(model.graph))
-    run(probed, specimen, batch, probe=True, device=device)
+    run(probed, specimen, batch, Mode(True, device))
     return probed

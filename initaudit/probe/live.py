@@ -1,35 +1,54 @@
 """Read a module or a state dict that lives in this process."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from initaudit.errors import ModelCodeError, UsageError
+from initaudit.formats.weights import INTEGER, Unread, is_weight, stand_in_for
 from initaudit.model.network import Model, Module
 from initaudit.model.tensor import Tensor
 from initaudit.probe import passes
 from initaudit.probe.batch import Batch, find_tensors, guess_inputs, prepare
 from initaudit.probe.distributed.pieces import Piece
-from initaudit.probe.modules import config_of, module_tree
+from initaudit.probe.examination import examine
+from initaudit.probe.kernels import KERNEL
+from initaudit.probe.modules import config_of, module_tree, unsaved_tensors
 from initaudit.probe.running import Specimen, trace
-from initaudit.probe.tensors import is_sharded, view, why_unreadable
+from initaudit.probe.sandbox import RunOptions
+from initaudit.probe.tensors import floats_in, is_sharded, view, why_unreadable
 
 Device = str | torch.device | None
+
+
+class Mode(NamedTuple):
+    """How to run a module."""
+
+    probe: bool = False
+    device: Device = None
+    #: Without the probe, measure the forward pass.
+    measure: bool = False
+    #: False where the weights are dummies, so that only the graph counts.
+    real: bool = True
 
 
 def _add_tensors(model: Model, state: Mapping[str, Any], *, knows_training: bool) -> None:
     for key, item in state.items():
         if not isinstance(item, torch.Tensor):
-            if any(tensor.is_quantized for tensor in find_tensors([item])):
+            inside = find_tensors([item])
+            if any(tensor.is_quantized for tensor in inside):
                 model.unread[key] = "quantized"
+            model.hold(key, (part for tensor in inside for part in floats_in(tensor)))
             continue
         is_parameter = isinstance(item, nn.Parameter)
         if not (item.is_floating_point() or item.is_complex() or item.is_quantized or is_parameter):
-            continue
-        if reason := why_unreadable(item):
+            if is_weight(key, Unread(INTEGER, item.ndim)):
+                model.unread[key] = INTEGER
+        elif reason := why_unreadable(item) or stand_in_for(key, tuple(item.shape)):
             model.unread[key] = reason
+            model.hold(key, floats_in(item))
         else:
             known = knows_training or is_parameter
             wrap = Piece.of if is_sharded(item) else view
@@ -44,23 +63,40 @@ def read_state_dict(state: Mapping[str, Any]) -> Model:
     return model
 
 
-def run(model: Model, specimen: Specimen, batch: Batch, *, probe: bool, device: Device) -> None:
-    """Give the model the graph, and with ``probe`` the measurements, of a run on this batch."""
-    if probe:
-        model.graph, model.measurements = passes.probe(specimen, batch, device, model.notes)
-        return
+def _first_run(model: Model, specimen: Specimen, batch: Batch, mode: Mode) -> passes.Probed:
+    if mode.probe:
+        return passes.probe(specimen, batch, mode.device, model.notes)
     try:
-        model.graph = trace(specimen, batch)
+        seen = None if mode.measure else trace(specimen, batch)
+        # Nothing can be predicted through a kernel, so there the signal has to be measured.
+        if seen is None or (mode.real and any(node.op == KERNEL for node in seen.graph.nodes)):
+            return passes.measure(specimen, batch)
     except MemoryError as error:
         raise UsageError(f"{specimen.name} ran {error}; a smaller one traces as well") from None
+    return passes.Probed(seen, None, batch, RunOptions())
 
 
-def _run_on_guess(model: Model, specimen: Specimen, *, probe: bool, device: Device) -> None:
-    failures = []
+def run(model: Model, specimen: Specimen, batch: Batch, mode: Mode) -> None:
+    """Give the model the graph of a run on this batch, and all else that the run shows."""
+    seen, model.measurements, batch, options = _first_run(model, specimen, batch, mode)
+    model.graph = seen.graph
+    if not mode.real:
+        return
+    model.observed = examine(specimen, batch, options, seen)
+    if not model.observed.non_finite:
+        model.bounds = model.bounds | seen.read
+    elif batch.dummy:
+        # A model may take a root or a logarithm of its input, which then has to be positive.
+        positive = batch.map(lambda x: x.sigmoid() if x.is_floating_point() else x)
+        run(model, specimen, positive._replace(dummy=False), mode)
+
+
+def _run_on_guess(model: Model, specimen: Specimen, mode: Mode) -> None:
+    failures, probe = [], mode.probe
     for specs in guess_inputs(specimen.module, probe=probe):
         batch = prepare(specimen.module, specs)
         try:
-            run(model, specimen, batch, probe=probe, device=device)
+            run(model, specimen, batch, mode)
         except ModelCodeError as error:
             failures.append(error)
         else:
@@ -83,10 +119,10 @@ def _trace_unsharded(model: Model, specimen: Specimen, example_inputs: Any, prob
     if probe:
         raise UsageError(f"{specimen.name} is sharded, so no rank can run it for the probe")
     if example_inputs is None:
-        _run_on_guess(model, specimen, probe=False, device=None)
+        _run_on_guess(model, specimen, Mode(real=False))
         return
     try:
-        run(model, specimen, prepare(specimen.module, example_inputs), probe=False, device=None)
+        run(model, specimen, prepare(specimen.module, example_inputs), Mode(real=False))
     except ModelCodeError as error:
         model.notes.append(f"Unsharded, {error}; the module tree stands in for the graph.")
 
@@ -97,6 +133,7 @@ def read_module(
     probe: bool = False,
     device: Device = None,
     replacements: Mapping[str, Tensor] | None = None,
+    measure: bool = False,
 ) -> Model:
     """A module's tensors, tree and traced graph. The module is left exactly as it was.
 
@@ -107,7 +144,10 @@ def read_module(
     state = module.state_dict(keep_vars=True)
     _add_tensors(model, state, knows_training=True)
     weights = {key: state[key] for key in model.tensors}
-    specimen = Specimen(module, model.path, weights, replacements or {})
+    held, mode = unsaved_tensors(module), Mode(probe, device, measure)
+    for key, tensor in held.items():
+        model.hold(key, floats_in(tensor))
+    specimen = Specimen(module, model.path, weights, replacements or {}, held)
     model.tensors.update(specimen.replacements)
     if any(nn.parameter.is_lazy(p) or p.is_meta for p in module.parameters()):
         if probe:
@@ -116,9 +156,9 @@ def read_module(
     elif any(map(is_sharded, weights.values())):
         _trace_unsharded(model, specimen, example_inputs, probe)
     elif example_inputs is None:
-        _run_on_guess(model, specimen, probe=probe, device=device)
+        _run_on_guess(model, specimen, mode)
     else:
-        run(model, specimen, prepare(module, example_inputs), probe=probe, device=device)
+        run(model, specimen, prepare(module, example_inputs), mode)
     return model
 
 

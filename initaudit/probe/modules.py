@@ -4,10 +4,12 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
 from initaudit.model.network import Module
 
+REGISTRIES = ("_parameters", "_buffers", "_modules")
 PLAIN = (bool, int, float, str)
 #: torch makes subclasses with these prefixes on the fly.
 MIXIN_PREFIXES = ("Parametrized", "FSDP")
@@ -37,6 +39,24 @@ def _attributes(module: nn.Module) -> dict[str, Any]:
 def module_tree(root: nn.Module) -> dict[str, Module]:
     named = root.named_modules(remove_duplicate=False)
     return {path: Module(_kind(module), _attributes(module)) for path, module in named}
+
+
+def unsaved_tensors(root: nn.Module) -> dict[str, torch.Tensor]:
+    """Buffers that a state dict leaves out, and attributes, also those in a list or a dict."""
+    found: dict[str, torch.Tensor] = {}
+    for path, module in root.named_modules():
+        transient = getattr(module, "_non_persistent_buffers_set", ())
+        fields = vars(module) | {name: module._buffers.get(name) for name in transient}
+        for name, value in fields.items():
+            if value is None or name in REGISTRIES:
+                continue
+            inside: Any = value.items() if isinstance(value, dict) else ()
+            inside = enumerate(value) if isinstance(value, (list, tuple)) else inside
+            key = f"{path}.{name}" if path else name
+            found |= {f"{key}.{k}": x for k, x in inside if isinstance(x, torch.Tensor)}
+            if isinstance(value, torch.Tensor):
+                found[key] = value
+    return found
 
 
 def config_of(root: nn.Module) -> dict[str, Any]:

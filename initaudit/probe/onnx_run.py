@@ -15,7 +15,7 @@ from initaudit.formats.onnx.reader import Parsed, parse
 from initaudit.model import ops
 from initaudit.model.dtypes import Array
 from initaudit.model.graph import Graph, Node
-from initaudit.model.measurements import Measured, Measurements
+from initaudit.model.measurements import Measured, Measurements, Observed, Origin
 from initaudit.model.network import Model
 from initaudit.probe.extras import require
 from initaudit.probe.layout import LAYERS, Layout, is_activation, reads_as_logits
@@ -96,6 +96,32 @@ def _first_loss(logits: Array) -> float:
         return float((np.log(np.exp(shifted).sum(-1)) - shifted.mean(-1)).mean())
 
 
+def _origin(graph: Graph, values: dict[int, Array], output: int) -> Origin | None:
+    """Follows what is not finite back from an output. Logits may be masked."""
+    nan = bool(np.isnan(values[output]).any())
+
+    def is_bad(node: int) -> bool:
+        return bool((np.isnan if nan else np.isinf)(values[node]).any())
+
+    if not is_bad(output):
+        return None
+    first, pending = output, [output]
+    for node in pending:
+        sources = [i for i in graph.nodes[node].inputs if i not in values or is_bad(i)]
+        pending += [source for source in sources if source not in pending]
+        first = min([first, *(source for source in sources if source in values)])
+    op, _, module, _ = graph.nodes[first]
+    masks = isinstance(op, (ops.Select, ops.Add)) and np.isfinite(values[output].max())
+    name = op.name if isinstance(op, (ops.Function, ops.Opaque)) else type(op).__name__.lower()
+    return None if masks else Origin("", name, module)
+
+
+def _observed(graph: Graph, runs: list[dict[int, Array]]) -> Observed:
+    outputs = [node for node in graph.outputs if node in runs[0]]
+    origins = (_origin(graph, run, node) for run in runs for node in outputs if node in run)
+    return Observed(next(filter(None, origins), None))
+
+
 def _computed(graph: Graph) -> list[int]:
     """The nodes that stay the same when functions are inlined and weights un-shared."""
     given = (ops.Stored, ops.Constant)
@@ -148,4 +174,5 @@ def probe_onnx(model: Model, example_inputs: Any = None, device: Any = None) -> 
     loss = None if logits is None else _first_loss(logits)
     measurements = Measurements(nodes, device, backward=False, first_loss=loss)
     note = f"onnxruntime ran it forward only, on {describe(feeds[0])}: gradients are predicted."
-    return replace(model, measurements=measurements, notes=[*model.notes, note])
+    observed = _observed(graph, runs)
+    return replace(model, measurements=measurements, observed=observed, notes=[*model.notes, note])

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,8 +13,8 @@ from initaudit.errors import ModelCodeError, UsageError
 from initaudit.model.graph import Graph, Node
 from initaudit.model.measurements import Measured, Measurements
 from initaudit.probe.batch import Batch
-from initaudit.probe.layout import reads_as_logits
-from initaudit.probe.running import Specimen, traced_run
+from initaudit.probe.losses import loss_of
+from initaudit.probe.running import Glance, Specimen, glance, traced_run
 from initaudit.probe.sandbox import RunOptions
 from initaudit.probe.tensors import to_numpy
 from initaudit.probe.watcher import Watcher
@@ -25,6 +25,15 @@ ROUNDING_STEPS = 8
 PRECISE_WEIGHTS = 1 << 28
 
 Fields = dict[int, dict[str, Any]]
+
+
+class Probed(NamedTuple):
+    """A run, and how to repeat it."""
+
+    glance: Glance
+    measurements: Measurements | None
+    batch: Batch
+    options: RunOptions
 
 
 def choose_device(wanted: str | torch.device | None, specimen: Specimen) -> torch.device | None:
@@ -41,33 +50,6 @@ def choose_device(wanted: str | torch.device | None, specimen: Specimen) -> torc
         cause = str(error).partition("\n")[0].partition(". ")[0]
         raise UsageError(f"device {str(wanted)!r} cannot be used: {cause}") from error
     return probed.device
-
-
-def _cross_entropy(logits: torch.Tensor, random: torch.Generator) -> torch.Tensor:
-    rows = logits.flatten(0, -2)
-    labels = torch.randint(rows.shape[1], rows.shape[:1], generator=random, device="cpu")
-    wide = rows if rows.itemsize > 2 else rows.float()
-    return torch.nn.functional.cross_entropy(wide, labels.to(rows.device))
-
-
-def _projection(output: torch.Tensor, random: torch.Generator) -> torch.Tensor:
-    """On noise, scaled to send back a gradient about as large as logits get."""
-    noise = torch.randn(output.shape, generator=random, device="cpu").to(output.device)
-    return (output * noise).sum() * (math.sqrt(output.shape[-1]) / output.numel())
-
-
-def _loss(graph: Graph, outputs: list[torch.Tensor]) -> tuple[Any, torch.Tensor | None]:
-    """What to differentiate, and the cross-entropy on random labels if the model gives logits."""
-    random = torch.Generator().manual_seed(0)
-    pairs = zip(outputs, graph.outputs, strict=True)
-    floats = [(x, node) for x, node in pairs if x.is_floating_point() and x.numel()]
-    heads = [x for x, node in floats if reads_as_logits(graph, node)]
-    if floats and not floats[0][0].ndim:  # the model computes a loss of its own
-        return floats[0][0], _cross_entropy(heads[0].detach(), random) if heads else None
-    if heads and heads[0] is outputs[0]:  # beside logits, hidden states are for information
-        entropies = [_cross_entropy(logits, random) for logits in heads]
-        return sum(entropies), entropies[0]
-    return sum(_projection(x, random) if x.ndim else x for x, _ in floats), None
 
 
 def _places(nodes: Sequence[Node]) -> list[tuple[Any, ...]]:
@@ -90,17 +72,24 @@ class _Passes:
     def _run(self, options: RunOptions, *, quiet: bool) -> Any:
         return traced_run(self._specimen, self._batch, options, partial(self._watcher, quiet=quiet))
 
-    def measure(self) -> tuple[Graph, Measurements]:
-        with self._run(RunOptions(self._device, gradients=True), quiet=False) as (watcher, outputs):
-            graph = watcher.finish(outputs)
+    def measure(self, gradients: bool = True) -> tuple[Glance, Measurements]:
+        options = RunOptions(self._device, gradients=gradients)
+        with self._run(options, quiet=False) as (watcher, outputs):
+            seen = glance(self._specimen, self._batch, watcher, outputs)
+            graph = seen.graph
             for output in outputs:
                 watcher.measure(output)
             watcher.attach_hooks()
-            loss, entropy = _loss(graph, outputs)
+            loss, entropy = loss_of(graph, outputs)
             backward = isinstance(loss, torch.Tensor) and loss.requires_grad
             if backward:
                 loss.backward(inputs=watcher.gradient_targets or None)
             fields = watcher.meter.fields(to_numpy)
+            sizes = watcher.gradient_sizes(fields)
+            seen = seen._replace(
+                finite=seen.finite and all(map(math.isfinite, sizes)),
+                no_gradient=gradients and not any(sizes),
+            )
             device = str(outputs[0].device if outputs else self._device)
             run = Measurements({}, device, backward, None if entropy is None else entropy.item())
         del outputs, loss, entropy
@@ -110,7 +99,7 @@ class _Passes:
         for node in watcher.fixed:
             fields[node]["signal"] = 0.0
         run.nodes.update({node: Measured(**f) for node, f in fields.items() if "rms" in f})
-        return graph, run
+        return seen, run
 
     def _remeasure_signal(self, graph: Graph, fields: Fields, dtype: torch.dtype | None) -> None:
         with self._run(RunOptions(self._device, dtype), quiet=True) as (watcher, outputs):
@@ -141,14 +130,21 @@ class _Passes:
                 self._remeasure_signal(graph, fields, torch.float64)
 
 
+def measure(specimen: Specimen, batch: Batch) -> Probed:
+    """The forward pass alone, where the model is."""
+    home = next((tensor.device for tensor in specimen.weights.values()), None)
+    device = home if home and home.type == "cpu" else None
+    return Probed(*_Passes(specimen, batch, device).measure(gradients=False), batch, RunOptions())
+
+
 def probe(
     specimen: Specimen, batch: Batch, wanted: str | torch.device | None, notes: list[str]
-) -> tuple[Graph, Measurements]:
+) -> Probed:
     """Run the module; ``notes`` is told of every concession."""
     device, full = choose_device(wanted, specimen), batch
     while True:
         try:
-            graph, measurements = _Passes(specimen, batch, device).measure()
+            seen, measurements = _Passes(specimen, batch, device).measure()
             break
         except MemoryError:
             if batch.size >= 4:  # batch norm and the signal need two rows
@@ -165,6 +161,4 @@ def probe(
         notes.append(f"Out of memory on a batch of {full.size}; it was cut to {batch.size}.")
     if batch.size < 2:
         notes.append("A batch of one cannot show how much of the output depends on the input.")
-    if not measurements.backward:
-        notes.append("The outputs have no gradient, so only the forward pass was measured.")
-    return graph, measurements
+    return Probed(seen, measurements, batch, RunOptions(device, gradients=True))

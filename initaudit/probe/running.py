@@ -6,16 +6,20 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple, TypeVar
 
 import torch
 from torch import nn
 
 from initaudit.errors import InitauditError, ModelCodeError
+from initaudit.model import ops
 from initaudit.model.graph import Graph
 from initaudit.model.tensor import Tensor
 from initaudit.probe.batch import Batch, find_tensors
+from initaudit.probe.origins import is_finite
 from initaudit.probe.sandbox import RunOptions, Sandbox
+from initaudit.probe.tensors import is_dense
 from initaudit.probe.tracer import Tracer
 
 T = TypeVar("T", bound=Tracer)
@@ -31,6 +35,21 @@ class Specimen(NamedTuple):
     weights: Mapping[str, torch.Tensor]
     #: Values to run in place of some of those.
     replacements: Mapping[str, Tensor]
+    #: Its other tensors.
+    held: Mapping[str, torch.Tensor] = MappingProxyType({})
+
+
+class Glance(NamedTuple):
+    """What one run shows at no further cost."""
+
+    graph: Graph
+    #: Whether its outputs, and its gradients if it has any, are floats that are all finite.
+    finite: bool
+    #: The outputs, unless one of them differs along the batch.
+    unvaried: list[torch.Tensor]
+    #: The keys of the module's tensors that it read.
+    read: set[str]
+    no_gradient: bool = False
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -78,7 +97,7 @@ def traced_run(
         for key, tensor in specimen.weights.items():
             names[id(tensor)].append(key)
         for tensor in specimen.weights.values():
-            for held in (tensor, sandbox.stand_ins.get(id(tensor), tensor)):
+            for held in (tensor, sandbox.stand_in(tensor)):
                 tracer.add_weight(held, names[id(tensor)])
         home = options.device or next((p.device for p in module.parameters()), None)
         inputs = batch.map(lambda x: options._replace(device=home).move(x, copy=True))
@@ -92,6 +111,28 @@ def traced_run(
             yield tracer, [x for x in tensors if x.is_floating_point()] or tensors
 
 
-def trace(specimen: Specimen, batch: Batch) -> Graph:
+def _varies(output: torch.Tensor, batch: Batch) -> bool:
+    axes = [axis for axis, length in enumerate(output.shape) if length == batch.size > 1]
+    return bool(axes) and all(bool((output != output.narrow(axis, 0, 1)).any()) for axis in axes)
+
+
+def _sees_input(graph: Graph) -> bool:
+    reached = set[int]()
+    for index, node in enumerate(graph.nodes):
+        if isinstance(node.op, ops.Input) or not reached.isdisjoint(node.inputs):
+            reached.add(index)
+    return not reached.isdisjoint(graph.outputs)
+
+
+def glance(specimen: Specimen, batch: Batch, tracer: Tracer, outputs: list[torch.Tensor]) -> Glance:
+    graph, dense = tracer.finish(outputs), [x.detach() for x in outputs if is_dense(x)]
+    finite = all(x.is_floating_point() and is_finite(x) for x in dense)
+    varied = _sees_input(graph) and any(_varies(output, batch) for output in dense)
+    named = {**specimen.held, **specimen.weights}.items()
+    read = {key for key, tensor in named if id(tracer.sandbox.stand_in(tensor)) in tracer.read}
+    return Glance(graph, finite, [] if varied else [x.clone() for x in dense], read)
+
+
+def trace(specimen: Specimen, batch: Batch) -> Glance:
     with traced_run(specimen, batch, RunOptions(), Tracer) as (tracer, outputs):
-        return tracer.finish(outputs)
+        return glance(specimen, batch, tracer, outputs)

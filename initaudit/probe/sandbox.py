@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from initaudit.model.tensor import Tensor
+from initaudit.probe.modules import unsaved_tensors
 from initaudit.probe.tensors import is_sharded, materialize, why_unreadable
 
 PARALLEL_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
@@ -112,6 +113,7 @@ class Sandbox(ExitStack):
         #: By the id of the module's own tensor.
         self.stand_ins: dict[int, torch.Tensor] = {}
         self._shared: set[int] = set()
+        self._given: set[int] = set()
 
     def open(self) -> None:
         """Swap the stand-ins in. Call it inside ``with``, which undoes even half of it."""
@@ -127,6 +129,9 @@ class Sandbox(ExitStack):
             self._remember(module)
             self._swap_tensors(module)
             _run_alone(module)
+        self._given = set(
+            map(id, [*self.stand_ins.values(), *unsaved_tensors(self._root).values()])
+        )
 
     def _remember(self, module: nn.Module) -> None:
         if isinstance(module, torch.jit.ScriptModule):  # its state is held in C++
@@ -146,7 +151,7 @@ class Sandbox(ExitStack):
         plain = {name: x for name, x in vars(module).items() if type(x) is torch.Tensor}
         for name, tensor in plain.items():
             self._share(tensor)
-            vars(module)[name] = self._options.move(tensor)
+            vars(module)[name] = self.stand_ins[id(tensor)] = self._options.move(tensor)
         tensors: Any
         for tensors, trains in ((module._parameters, True), (module._buffers, False)):
             for name, tensor in list(tensors.items()):
@@ -170,6 +175,14 @@ class Sandbox(ExitStack):
             values = nn.Parameter(values, self._options.gradients)
             vars(values).update(vars(tensor))
         return values
+
+    def stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
+        """What the run uses in place of one of the module's own tensors."""
+        return self.stand_ins.get(id(tensor), tensor)
+
+    def holds(self, tensor: torch.Tensor) -> bool:
+        """Whether a tensor was there before the run."""
+        return id(tensor) in self._given
 
     def _share(self, tensor: torch.Tensor) -> None:
         if storage := _storage_of(tensor):

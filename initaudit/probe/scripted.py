@@ -60,7 +60,5 @@ def probe_scripted(model: Model, example_inputs: Any, device: Device) -> Model:
     _force_training(module)
     changed = {key: t for key, t in model.tensors.items() if not isinstance(t, StoredTensor)}
     ran = read_module(module, example_inputs, True, device, changed)
-    tensors, notes = ran.tensors | model.tensors, [*model.notes, *ran.notes]
-    return replace(
-        model, tensors=tensors, graph=ran.graph, measurements=ran.measurements, notes=notes
-    )
+    probed = replace(model, graph=ran.graph, measurements=ran.measurements, observed=ran.observed)
+    return replace(probed, tensors=ran.tensors | model.tensors, notes=[*model.notes, *ran.notes])

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from initaudit.model.dtypes import DTYPES, Array
+from initaudit.model.network import LAZY, META
 from initaudit.model.tensor import Tensor
 
 #: Large enough to keep a GPU busy, small beside its memory: 64 MiB of float32.
@@ -110,9 +111,9 @@ def why_unreadable(tensor: torch.Tensor) -> str | None:
         unreduced = any(placement.is_partial() for placement in sharded.placements)
         return "a sum over ranks" if unreduced else why_unreadable(sharded._local_tensor)
     if torch.nn.parameter.is_lazy(tensor):
-        return "lazy: it has no values until the model first runs"
+        return LAZY
     if tensor.is_meta:
-        return "on the meta device: it has no values"
+        return META
     if tensor.layout != torch.strided or tensor.is_nested:
         return "sparse"
     if tensor.is_complex():
@@ -121,3 +122,28 @@ def why_unreadable(tensor: torch.Tensor) -> str | None:
     if tensor.is_quantized or wrapped or type_name(tensor) not in DTYPES:
         return "quantized"
     return None
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether the tensor has plain values to look at."""
+    special = tensor.is_nested or tensor.is_meta or tensor.is_quantized or tensor.is_complex()
+    return tensor.layout == torch.strided and not special and tensor.numel() > 0
+
+
+def floats_in(tensor: torch.Tensor) -> list[LiveTensor]:
+    """The plain floats that any tensor is made of, such as a quantized one's scales."""
+    parts: list[Any] = []
+    if not why_unreadable(tensor) and not is_sharded(tensor):
+        return [view(tensor)]
+    if is_sharded(tensor) or hasattr(tensor, "__tensor_flatten__"):
+        parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]  # type: ignore[attr-defined]
+    elif tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
+        return []
+    elif tensor.layout != torch.strided:
+        parts = [tensor.detach()._values() if tensor.is_sparse else tensor.detach().values()]
+    elif tensor.is_complex():
+        parts = [torch.view_as_real(tensor.detach().resolve_conj())]
+    elif tensor.is_quantized:
+        per_tensor = tensor.qscheme() in (torch.per_tensor_affine, torch.per_tensor_symmetric)
+        parts = [torch.tensor(tensor.q_scale()) if per_tensor else tensor.q_per_channel_scales()]
+    return [x for part in parts if isinstance(part, torch.Tensor) for x in floats_in(part)]

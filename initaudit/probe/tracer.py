@@ -15,13 +15,15 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from initaudit.formats.aten.builder import Builder, Call, Value
-from initaudit.formats.aten.translate import canonical, translate
+from initaudit.formats.aten.moves import VIEWS
+from initaudit.formats.aten.translate import FILLS, canonical, translate
 from initaudit.model import ops
 from initaudit.model.graph import Graph
+from initaudit.probe.kernels import EMPTY, HANDOVERS, ZEROS, Kernels
 from initaudit.probe.measuring import SAMPLE, thinning
 from initaudit.probe.recurrent import is_stack, layer_by_layer
 from initaudit.probe.sandbox import Sandbox
-from initaudit.probe.tensors import to_numpy
+from initaudit.probe.tensors import is_dense, to_numpy
 
 OVERRIDE_CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
 #: Tensor properties that hold the tensor's values. The rest (shape, grad, ...) are no ops.
@@ -29,6 +31,9 @@ PROPERTIES = ("T", "mT", "data", "real", "imag")
 #: These return a tensor, or look as if they wrote to one, and leave its values alone.
 BOOKKEEPING = ("requires_grad", "share_memory", "pin_memory")
 UPDATES_STATISTICS = ("batch_norm", "instance_norm")
+CUSTOM_OPS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+#: These return a tensor, and do not look at the values of the one that they are given.
+UNREADING = frozenset((*EMPTY, *ZEROS, *FILLS))
 
 
 class Invocation(NamedTuple):
@@ -50,12 +55,6 @@ class Invocation(NamedTuple):
 def tensors_in(items: Sequence[Any]) -> list[torch.Tensor]:
     groups = (item if isinstance(item, (list, tuple)) else (item,) for item in items)
     return [item for group in groups for item in group if isinstance(item, torch.Tensor)]
-
-
-def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether the tensor has plain values to look at."""
-    special = tensor.is_nested or tensor.is_meta or tensor.is_quantized or tensor.is_complex()
-    return tensor.layout == torch.strided and not special and tensor.numel() > 0
 
 
 @cache
@@ -93,17 +92,23 @@ class Tracer(TorchFunctionMode):
         super().__init__()
         self.builder = Builder(knows_values=True)
         self.scripted = False
-        self._sandbox = sandbox
+        self.sandbox = sandbox
         self._values: dict[int, tuple[weakref.ref[torch.Tensor], Value]] = {}
         self._samples: dict[int, torch.Tensor] = {}
         self._paths: list[str] = []
         self._opening: list[Any] = []
         self._busy = False
+        self._kernels = Kernels(self.builder, self.value)
+        #: The ids of the tensors that ops have read.
+        self.read: set[int] = set()
+
+    def _known(self, tensor: torch.Tensor) -> Value | None:
+        known = self._values.get(id(tensor))
+        return known[1] if known and known[0]() is tensor else None
 
     def value(self, tensor: torch.Tensor) -> Value:
-        known = self._values.get(id(tensor))
-        if known and known[0]() is tensor:
-            return known[1]
+        if known := self._known(tensor):
+            return known
         value = self._new_value(tensor)
         self._values[id(tensor)] = (weakref.ref(tensor), value)
         return value
@@ -185,16 +190,24 @@ class Tracer(TorchFunctionMode):
         """Called once an op has its nodes, which start at ``first_node``."""
 
     def record(self, call: Invocation) -> Any:
-        targets = tensors_in([call.kwargs.get("out")])
+        tensors, targets = call.tensors(), tensors_in([call.kwargs.get("out")])
         if call.in_place:
             targets = tensors_in(call.args[:1] or [next(iter(call.kwargs.values()))])
+            self._reading([x for x in tensors if not any(x is target for target in targets)])
+            self._kernels.before_write(targets)
             self._keep_constant(targets, call)
-        for tensor in call.tensors() if call.name in UPDATES_STATISTICS else targets:
-            self._sandbox.before_write(tensor)
+        for tensor in tensors if call.name in UPDATES_STATISTICS else targets:
+            self.sandbox.before_write(tensor)
         result = self.execute(call)
         outputs = targets or tensors_in([result])
-        if not outputs or (not targets and any(result is tensor for tensor in call.tensors())):
+        is_custom = result is None and isinstance(call.function, CUSTOM_OPS)
+        if call.name in HANDOVERS or (is_custom and not targets):
+            self._kernels.handed(tensors)
+        if not outputs or (not targets and any(result is tensor for tensor in tensors)):
             return result
+        is_view = outputs[0]._base is not None and call.name in (*VIEWS, "getitem")
+        if not (call.in_place or call.name in UNREADING):
+            self._reading([x for x in tensors if not any(x is y for y in targets)], is_view)
         first_node = len(self.builder.nodes)
         args = [
             self._symbolic(arg, i == 1 and call.name == "getitem")
@@ -210,9 +223,18 @@ class Tracer(TorchFunctionMode):
             self._values[id(output)] = (weakref.ref(output), value)
             if output._base is not None:
                 self._link(value, output._base, call)
+        self._kernels.made(call.name, outputs, bool(targets))
         with torch._C._DisableAutocast():
             self.recorded(call, outputs, first_node)
         return result
+
+    def _reading(self, tensors: Sequence[torch.Tensor], only_viewed: bool = False) -> None:
+        self.read.update(map(id, tensors))
+        for tensor in tensors:
+            if tensor._base is None and not (self._known(tensor) or self.sandbox.holds(tensor)):
+                self._kernels.stranger(tensor)
+        if not only_viewed:
+            self._kernels.before_read(tensors)
 
     def _link(self, view: Value, base: torch.Tensor, call: Invocation) -> None:
         if any(base is tensor or base is tensor._base for tensor in call.tensors()):
@@ -240,6 +262,7 @@ class Tracer(TorchFunctionMode):
         return argument
 
     def finish(self, outputs: Sequence[torch.Tensor]) -> Graph:
+        self._reading(outputs)
         graph = self.builder.finish([self.value(tensor) for tensor in outputs])
         for node, sample in self._samples.items():
             self.builder.describe(node, ops.Constant.of(to_numpy(sample)))

@@ -1,7 +1,9 @@
 """A tracer that also measures: which outputs matter, and what to take of each."""
 
 import math
+from collections.abc import Mapping
 from functools import partial
+from itertools import chain, groupby
 from typing import Any
 
 import torch
@@ -15,7 +17,8 @@ from initaudit.probe.batch import Batch
 from initaudit.probe.layout import LAYERS, Layout, is_activation
 from initaudit.probe.measuring import Meter, thinning
 from initaudit.probe.sandbox import Sandbox
-from initaudit.probe.tracer import Invocation, Tracer, is_dense
+from initaudit.probe.tensors import is_dense
+from initaudit.probe.tracer import Invocation, Tracer
 
 ALWAYS_MEASURED = (ops.Embedding, ops.Norm, ops.Attention, ops.Softmax, ops.Pool, ops.Add)
 #: Their output shows as well as their input which units are flat.
@@ -96,6 +99,18 @@ class Watcher(Tracer):
         """The weights where gradients end: going to these alone skips all other weights' work."""
         return None if self.scripted or self._hides_gradients else [*self._first_weights.values()]
 
+    def gradient_sizes(self, fields: Mapping[int, Mapping[str, Any]]) -> list[float]:
+        """After the backward pass, the size at each layer's output and at each target."""
+        nodes = self.builder.nodes
+        weighted = (
+            i for i in fields if any(type(nodes[n].op) is ops.Stored for n in nodes[i].inputs)
+        )
+        taken = (x.grad for x in self._first_weights.values() if x.grad is not None)
+        peaks = [x.abs().max().float() for x in taken if is_dense(x)]
+        # One stack for each device is fetched, so that a GPU is waited for once.
+        stacks = (torch.stack([*own]).tolist() for _, own in groupby(peaks, lambda x: x.device))
+        return [*(fields[i].get("gradient", 0.0) for i in weighted), *chain(*stacks)]
+
     def execute(self, call: Invocation) -> Any:
         self.attach_hooks()
         if call.name in ACTIVATIONS and call.in_place and call.name not in CLAMPS:
@@ -130,8 +145,10 @@ class Watcher(Tracer):
         weights = [tensor for tensor in tracked if tensor.is_leaf]
         if tracked and not torch.is_grad_enabled():  # checkpointing, or a custom function
             self._hides_gradients = True
-        elif len(weights) == len(tracked):
-            self._first_weights.update((id(tensor), tensor) for tensor in weights)
+        else:
+            # The gradient of a vector costs little, and may be the only one that is not finite.
+            ends = (x for x in weights if x.ndim < 2 or len(weights) == len(tracked))
+            self._first_weights.update((id(tensor), tensor) for tensor in ends)
 
     def _layer_input(self, x: torch.Tensor | None) -> None:
         if x is not None and (node := self.measure(x)) is not None and not self.noisy:

@@ -24,6 +24,12 @@ def render(run: Run) -> str:
     failures = [(locations.in_repository(at), wording.printable(why)) for at, why in run.failures]
     lines = [_annotation(Severity.ERROR, path, "initaudit", why) for path, why in failures]
     for outcome in run.outcomes:
+        if outcome.result.unjudged:
+            said = [f"{wording.verdict(outcome)} with {wording.tally(outcome)}"]
+            text = "\n".join(map(wording.printable, said + wording.skipped_lines(outcome)))
+            lines.append(
+                _annotation(Severity.WARNING, locations.file_of(outcome), "initaudit", text)
+            )
         for finding in outcome.result.findings:
             title, text = f"initaudit ({finding.rule})", wording.explanation(finding)
             lines.append(_annotation(finding.severity, locations.file_of(outcome), title, text))

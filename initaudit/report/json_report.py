@@ -41,6 +41,7 @@ def model_entry(outcome: Outcome) -> dict[str, Any]:
         "first_loss": _strict(result.first_loss),
         "layers": [_layer(layer) for layer in result.layers],
         "findings": [_finding(finding) for finding in result.findings],
+        "unjudged_share": result.unjudged,
         "baselined": outcome.baselined,
         "guesses": [guess._asdict() for guess in result.guesses],
         "skipped": [skipped._asdict() for skipped in result.skipped],

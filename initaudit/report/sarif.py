@@ -60,6 +60,7 @@ def _invocation(run: Run) -> dict[str, Any]:
     notices = [("error", *failure) for failure in run.failures]
     for outcome in run.outcomes:
         file = outcome.file or outcome.result.path
+        notices += [("warning", file, share) for share in [wording.unjudged(outcome)] if share]
         notices += [("note", file, f"Skipped {line}") for line in wording.skipped_lines(outcome)]
     return {
         "executionSuccessful": not run.failures,

@@ -54,19 +54,26 @@ def verdict(outcome: Outcome) -> str:
     return "passed" if outcome.result.ok else "failed"
 
 
+def unjudged(outcome: Outcome) -> str:
+    """Such as "40% of the weights not judged"; empty if all were."""
+    share = outcome.result.unjudged
+    return f"{min(max(share, 0.01), 0.99):.0%} of the weights not judged" if share else ""
+
+
 def tally(outcome: Outcome) -> str:
     """Such as "1 error, 2 notes"."""
     counts = Counter(finding.severity for finding in outcome.result.findings)
     parts = [count(counts[level], str(level)) for level in reversed(Severity) if counts[level]]
     known = [f"{outcome.baselined:,} in the baseline"] if outcome.baselined else []
-    return ", ".join((parts or ["no new findings" if known else "no findings"]) + known)
+    parts = parts or ["no new findings" if known else "no findings"]
+    return ", ".join([*parts, *known, *filter(None, [unjudged(outcome)])])
 
 
 def description(outcome: Outcome) -> str:
     """Such as "16 layers, fresh, safetensors, graph from names"."""
     result = outcome.result
     parts = [count(len(result.layers), "layer"), result.state, result.format]
-    parts.append(_STRUCTURES.get(result.structure, result.structure))
+    parts.append("graph with unknown ops" if result.unknown_ops else _STRUCTURES[result.structure])
     if result.device:
         parts.append(f"probed on {result.device}")
     if result.first_loss is not None:
@@ -78,6 +85,8 @@ def summary(run: Run) -> str:
     """Such as "3 models: 1 failed, 2 passed"."""
     counts = Counter(map(verdict, run.outcomes))
     parts = [f"{counts[word]:,} {word}" for word in ("failed", "passed") if counts[word]]
+    if partly := sum(bool(outcome.result.unjudged) for outcome in run.outcomes):
+        parts.append(f"{partly:,} judged only in part")
     parts += [f"{len(run.failures):,} could not be audited"] if run.failures else []
     total = len(run.outcomes) + len(run.failures)
     return f"{count(total, 'model')}: {', '.join(parts)}" if total else "No model to audit"

@@ -11,7 +11,7 @@ from torch import nn
 from initaudit.analysis.layers import Role
 from initaudit.api import Report, audit
 from initaudit.diagnosis.collapse import new_alerts, suspects
-from initaudit.diagnosis.readings import Alert, Reading
+from initaudit.diagnosis.readings import COLLAPSE, Alert, Reading
 from initaudit.errors import InitauditError, UsageError
 from initaudit.lint.engine import judge_alerts
 from initaudit.probe.distributed.ranks import Ranks, holders
@@ -69,6 +69,8 @@ class Monitor:
         self.steps = start
         self.readings: list[Reading] = []
         self.alerts: list[Alert] = []
+        if options.get("select") in (COLLAPSE, [COLLAPSE]):  # the first audit must run some rule
+            options["select"] = [COLLAPSE, "non-finite"]
         self.audit = audit(model, example_inputs, **options)
         self._result = self.audit.outcome.result
         others = (Role.TOKEN, Role.POSITION, Role.UNUSED)

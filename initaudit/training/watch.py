@@ -12,8 +12,7 @@ from torch import nn
 
 from initaudit.probe.batch import first_layer
 from initaudit.probe.measuring import RANK_ROWS, Meter, thinning
-from initaudit.probe.tensors import is_sharded, to_numpy
-from initaudit.probe.tracer import is_dense
+from initaudit.probe.tensors import is_dense, is_sharded, to_numpy
 
 #: With fewer rows, a sound unit is too often flat by chance.
 FEWEST_ROWS = 8

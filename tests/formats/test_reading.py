@@ -119,7 +119,7 @@ def layered():
         nn.LeakyReLU(1e-5),
         nn.Conv2d(8, 8, 3, groups=8, padding="same"),
         nn.LeakyReLU(0.2, inplace=True),
-        nn.GroupNorm(2, 8),
+        nn.GroupNorm(2, 12),
     )
     net[3].bias.requires_grad = False
     return net.eval()
@@ -191,7 +191,7 @@ def test_a_training_checkpoint_is_taken_apart(tmp_path, key):
     model = save_and_read(saved, tmp_path)
     assert_holds(model, net.state_dict())
     assert model.steps == 3
-    assert len(model.extras) == 4 + 8
+    assert len(model.extras) == 4 + 12 + 2
     assert {"modelEMA.0.weight", f"{key}.state.0.exp_avg_sq"} <= set(model.extras)
 
 
@@ -330,7 +330,7 @@ def test_a_distributed_checkpoint_with_an_optimizer(tmp_path):
     dcp.save(saved, checkpoint_id=tmp_path, no_dist=True)
     model = formats.read(tmp_path)
     assert_holds(model, net.state_dict())
-    assert (model.steps, len(model.extras)) == (2, 8)
+    assert (model.steps, len(model.extras)) == (2, 12)
 
 
 def test_one_ranks_dtensors_are_a_shard_unless_they_are_whole(tmp_path):

@@ -84,7 +84,7 @@ def test_declared_models_have_their_own_settings_and_keep_stdout_clean(cli):
     Path("initaudit.toml").write_text("""
 models = [
     {model = "own_code:he", input = "8x48", probe = true},
-    {model = "own_code:xavier", input = "8x48", ignore = "*"},
+    {model = "own_code:xavier", input = "8x48", ignore = "scheme-mismatch"},
     {model = "own_code:leaves"},
 ]""")
     ran = cli("--declared-models", "--output-format=json")

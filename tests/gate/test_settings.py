@@ -143,9 +143,9 @@ def test_each_model_takes_the_nearest_file_that_has_our_table(folder):
 def test_settings_change_the_verdict(cli):
     assert cli("xavier.safetensors").status == 1
     for text in (
-        'ignore = "all"',
+        'ignore = "scheme-mismatch"',
         '[per-layer-ignores]\nlayers = "*"',
-        '[per-file-ignores]\n"xav*" = "*"',
+        '[per-file-ignores]\n"xav*" = "scheme-mismatch"',
         'activation = "none"',
         '[layers.layers]\ngain = 1\nactivation = "none"',
     ):

@@ -9,10 +9,7 @@ from torch import nn
 import initaudit
 from initaudit import formats
 from initaudit.fix.plan import make_plan
-from initaudit.lint.settings import Recipe, Settings
-from initaudit.probe.live import read_module
 from tests.corpus import networks
-from tests.helpers import check
 
 
 def mlp(depth=3, init=nn.init.kaiming_normal_, activation=nn.ReLU):
@@ -87,12 +84,6 @@ def test_selecting_a_rule_does_not_change_what_it_finds():
     model[2].weight.data.zero_()
     assert "scheme-mismatch" not in named(model)
     assert not named(model, select=["scheme-mismatch"])
-
-
-def test_a_recipe_that_matches_nothing_is_reported():
-    settings = Settings(recipe=(Recipe("typo.*", std=1.0),))
-    skipped = check(read_module(mlp()), settings).skipped
-    assert any("typo.*" in skip.reason for skip in skipped)
 
 
 @pytest.mark.parametrize("factor", [1e-5, 300])

@@ -37,8 +37,9 @@ def _observe(step: Prediction, seen: Measured, op: ops.Op, operands: list[Moment
     share = moments.signal / moments.power if moments.power else 0.0
     signal = share * seen.rms * seen.rms
     if seen.signal is not None:
-        blurred = seen.signal < ROUNDING * seen.rms
-        signal = min(signal, (ROUNDING * seen.rms) ** 2) if blurred else seen.signal * seen.signal
+        step_size = ROUNDING * seen.rms
+        blurred = seen.signal < step_size
+        signal = min(signal, step_size * step_size) if blurred else seen.signal * seen.signal
     if isinstance(op, ops.Reduce) and operands[0].signal and signal:
         moments = moments._replace(
             dilution=operands[0].dilution * min(signal / operands[0].signal, 1)

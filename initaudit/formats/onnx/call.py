@@ -30,7 +30,7 @@ class Translation:
 
     def skip(self, stored: Stored, reason: str) -> None:
         """Name a weight in the report as one that cannot be judged."""
-        stored.tensor = None
+        stored.floats, stored.tensor = stored.floats or stored.tensor, None
         stored.unreadable = self.unread[stored.name] = reason
 
 

@@ -45,6 +45,8 @@ class Constants:
         if kind.startswith("value_string"):
             return Value(integer=True)
         array = np.array(content, np.float64)
+        if not np.isfinite(array).all():
+            return self._keep(Stored(name, array.shape, tensor=ArrayTensor(array)), call.node)
         return Value(array.shape, integer=kind.startswith("value_int"), array=array)
 
     def filled(self, call: Call) -> Value:
@@ -80,9 +82,7 @@ class Constants:
         return Value(stored.shape, integer=integer, array=stored.array, stored=stored)
 
     def _sparse(self, name: str, proto: Message, node: Message | None = None) -> Value:
-        for part in ("values", "indices"):
-            if part in proto:
-                self._storage.load(name, proto[part])
-        stored = Stored(name, tuple(proto.get("dims", ())))
-        stored.unreadable = "sparse"
+        parts = [self._storage.load(name, proto[x]) for x in ("values", "indices") if x in proto]
+        floats = next((part.tensor for part in parts), None)
+        stored = Stored(name, tuple(proto.get("dims", ())), floats=floats, unreadable="sparse")
         return self._keep(stored, node)

@@ -64,6 +64,7 @@ EXTERNAL = 1
 _FLOATS = {1: "float32", 10: "float16", 11: "float64", 16: "bfloat16", 17: "float8_e4m3fn"}
 _FLOATS |= {18: "float8_e4m3fnuz", 19: "float8_e5m2", 20: "float8_e5m2fnuz"}
 FLOAT_TYPES = {number: DTYPES[name] for number, name in _FLOATS.items()}
+COMPLEX_TYPES = {14: DTYPES["float32"], 15: DTYPES["float64"]}
 INTEGER_TYPES = {2: "u1", 3: "i1", 4: "<u2", 5: "<i2", 6: "<i4", 7: "<i8", 9: "u1"}
 INTEGER_TYPES |= {12: "<u4", 13: "<u8"}
 STRING, BOOL = 8, 9

@@ -32,6 +32,8 @@ class Stored:
     tensor: Tensor | None = None
     #: The values of a small integer tensor.
     array: Array | None = None
+    #: The floats of a complex or sparse tensor.
+    floats: Tensor | None = None
     #: Why it cannot be judged, if it looks like a weight.
     unreadable: str = ""
     #: Its keys in ``Model.tensors``.
@@ -89,6 +91,8 @@ class Storage:
         limits.ELEMENTS.check(math.prod(filter(None, shape)), self.file.path)
         stored, code = Stored(name, shape, proto), proto.get("data_type", 0)
         span = self._bytes(proto)
+        if code in schema.COMPLEX_TYPES:
+            stored.floats = self._floats(proto, span, (*shape, 2), schema.COMPLEX_TYPES[code])
         if "segment" in proto:
             stored.unreadable = "split into segments"
         elif code in schema.FLOAT_TYPES:

@@ -10,13 +10,15 @@ from initaudit.formats.aten.builder import Builder, Call, Value
 from initaudit.formats.aten.moves import VIEWS
 from initaudit.formats.aten.translate import canonical, translate
 from initaudit.formats.pt2.program import ATEN, SCALAR_TYPES, Instruction, Interpreter, Program
-from initaudit.formats.weights import META, Unread, is_weight, stored_as
+from initaudit.formats.weights import Unread, is_weight, stored_as
 from initaudit.model import ops
 from initaudit.model.graph import Graph
-from initaudit.model.network import Model, Module
+from initaudit.model.network import META, Model, Module
 
 #: Values of a constant that its mean and std are taken from.
 CONSTANT_SAMPLE = 1 << 16
+#: How export names a tensor that the code spells out, such as the fill of a mask.
+LITERAL = "lifted_tensor"
 
 
 def _is_float(dtype: str) -> bool:
@@ -110,5 +112,10 @@ def read(path: Path) -> Model:
                 model.tensors[key] = tensor
             elif is_weight(key, unread := Unread(stored_as(payload.dtype), len(payload.shape))):
                 model.unread[key] = unread.reason
+                model.hold(key, payload.floats())
+        for key, payload in program.constants.items():
+            model.hold(key, payload.floats())
+            if not payload.shape and key.rpartition(".")[2].startswith(LITERAL):
+                model.bounds.add(key)
         model.graph = _Translator(program, model).build()
     return model

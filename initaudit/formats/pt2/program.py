@@ -14,7 +14,7 @@ from initaudit.formats.archive import Archive
 from initaudit.formats.aten.translate import SURPRISES
 from initaudit.formats.side_files import read_json
 from initaudit.formats.source import InputFile, Span
-from initaudit.formats.stored import StoredTensor, checked_shape
+from initaudit.formats.stored import StoredTensor, checked_shape, complex_pairs
 from initaudit.model.dtypes import DTYPES
 
 Json = dict[str, Any]
@@ -53,6 +53,17 @@ class Payload(NamedTuple):
             return None
         layout = (self.shape, DTYPES[self.dtype], self.offset, self.strides)
         return StoredTensor(self.data, *layout, trainable=self.trainable)
+
+    def floats(self) -> tuple[StoredTensor, ...]:
+        """Its values, also if they are complex."""
+        if self.data is None or not self.data.size:
+            return ()
+        plain = self.tensor()
+        return (
+            (plain,)
+            if plain
+            else complex_pairs(self.data, self.dtype, self.shape, self.offset, self.strides)
+        )
 
 
 class Program:

@@ -6,9 +6,9 @@ from typing import Any
 
 from initaudit.formats import limits
 from initaudit.formats.pytorch import modules
-from initaudit.formats.pytorch.modules import PACKED, holds_quantized, module_fields
+from initaudit.formats.pytorch.modules import PACKED, holds_quantized, module_fields, packed
 from initaudit.formats.pytorch.pickles import Instance, entries_of
-from initaudit.formats.pytorch.tensors import QUANTIZED, count_of, is_tensor, tensor_of
+from initaudit.formats.pytorch.tensors import count_of, is_tensor, tensor_of
 from initaudit.formats.source import InputFile
 from initaudit.formats.weights import Group, Unread, assemble, words_of
 from initaudit.model.network import Model, Module
@@ -88,7 +88,7 @@ class Checkpoint:
                 self._tensors.spend(1)
                 group.leaves[key] = tensor_of(value, self._file)
             elif key.rpartition(".")[2] in PACKED and holds_quantized(value):
-                group.leaves[key] = Unread(QUANTIZED)
+                group.leaves[key] = packed(value, self._file)
             elif value and id(value) not in self._seen:
                 self._seen.add(id(value))
                 limits.CONTAINERS.check(len(self._seen), self._file.path)

@@ -6,7 +6,14 @@ from typing import Any, NamedTuple
 
 from initaudit.formats import limits
 from initaudit.formats.pytorch.pickles import Global, Instance, entries_of
-from initaudit.formats.pytorch.tensors import QUANTIZED, is_tensor, tensor_of, unwrap_size
+from initaudit.formats.pytorch.tensors import (
+    MOST_NESTED,
+    QUANTIZED,
+    floats_within,
+    is_tensor,
+    tensor_of,
+    unwrap_size,
+)
 from initaudit.formats.source import InputFile
 from initaudit.formats.weights import Group, Leaf, Unread
 from initaudit.model.network import Module
@@ -14,6 +21,7 @@ from initaudit.model.network import Module
 LONGEST_ATTRIBUTE = 256
 #: The attributes in which quantized layers hide their weights.
 PACKED = ("_packed_params", "param")
+REGISTRIES = ("_parameters", "_buffers", "_modules")
 OWN_FORM = "in a module that pickles itself in a form of its own"
 
 
@@ -23,6 +31,8 @@ class Parts(NamedTuple):
     module: Module
     leaves: dict[str, Leaf]
     children: dict[str, Instance]
+    #: The tensors that its state dict leaves out.
+    unsaved: dict[str, Leaf]
 
 
 def module_fields(value: Any) -> dict[Any, Any]:
@@ -78,12 +88,26 @@ def holds_quantized(value: Any) -> bool:
     return False
 
 
+def packed(value: Any, file: InputFile) -> Unread:
+    return Unread(QUANTIZED, floats=floats_within(value, file))
+
+
+def tensor_attributes(fields: dict[Any, Any], file: InputFile) -> dict[str, Leaf]:
+    """The tensors among these fields, and those directly in a list or a dict there."""
+    found: dict[str, Leaf] = {}
+    for name, value in fields.items():
+        if type(name) is str and name not in REGISTRIES:
+            inner = enumerate(value) if type(value) in (list, tuple) else entries_of(value).items()
+            inside = (pair for pair in islice(inner, MOST_NESTED) if is_tensor(pair[1]))
+            items = [(name, value), *((f"{name}.{key}", item) for key, item in inside)]
+            found |= {key: tensor_of(item, file) for key, item in items if is_tensor(item)}
+    return found
+
+
 def pickled_parts(instance: Instance, file: InputFile, entries: limits.Budget) -> Parts:
     """The parts of an ``nn.Module``, as ``state_dict`` would name them."""
     fields = module_fields(instance)
-    parameters, buffers, children = (
-        entries_of(fields.get(key)) for key in ("_parameters", "_buffers", "_modules")
-    )
+    parameters, buffers, children = (entries_of(fields.get(key)) for key in REGISTRIES)
     transient = _set_of(fields.get("_non_persistent_buffers_set"))
     entries.spend(sum(map(len, (fields, parameters, buffers, children, transient))))
     unsaved = {name for name in transient if type(name) is str}
@@ -94,7 +118,7 @@ def pickled_parts(instance: Instance, file: InputFile, entries: limits.Budget) -
                 leaves[name] = tensor_of(value, file, trainable)
     for name in PACKED:
         if name in fields and holds_quantized(fields[name]):
-            leaves[name] = Unread(QUANTIZED)
+            leaves[name] = packed(fields[name], file)
     if not fields:
         leaves["weight"] = Unread(QUANTIZED if holds_quantized(instance) else OWN_FORM)
     kind = "GraphModule" if "graph_module" in instance.maker.name else instance.maker.name
@@ -102,6 +126,7 @@ def pickled_parts(instance: Instance, file: InputFile, entries: limits.Budget) -
         Module(kind.rpartition(".")[2], plain_attributes(fields)),
         leaves,
         {name: c for name, c in children.items() if type(name) is str and type(c) is Instance},
+        tensor_attributes(fields | {name: buffers.get(name) for name in unsaved}, file),
     )
 
 
@@ -135,12 +160,15 @@ class ModuleWalker:
             limits.NESTING.check(depth, self._file.path)
             if instance not in self._known:
                 self._known[instance] = self._parts_of(instance, self._file, self._entries)
-            module, leaves, children = self._known[instance]
+            module, leaves, children, unsaved = self._known[instance]
             self._modules.spend(len(children))
-            self._tensors.spend(len(leaves))
-            self._names.spend(sum(len(prefix) + len(name) for name in (*leaves, *children)))
+            self._tensors.spend(len(leaves) + len(unsaved))
+            self._names.spend(
+                sum(len(prefix) + len(name) for name in (*leaves, *unsaved, *children))
+            )
             group.modules[prefix[:-1]] = module
             group.leaves.update((prefix + name, leaf) for name, leaf in leaves.items())
+            group.unsaved.update((prefix + name, leaf) for name, leaf in unsaved.items())
             stack += [(f"{prefix}{name}.", c, depth + 1) for name, c in reversed(children.items())]
         if type(config := module_fields(root).get("config")) is Instance:
             self._entries.spend(len(config.fields))

@@ -10,12 +10,19 @@ from typing import Any, NamedTuple
 from initaudit.formats import limits
 from initaudit.formats.archive import Archive
 from initaudit.formats.pytorch.containers import load_zip
-from initaudit.formats.pytorch.modules import ModuleWalker, Parts, holds_quantized, plain_attributes
+from initaudit.formats.pytorch.modules import (
+    ModuleWalker,
+    Parts,
+    holds_quantized,
+    packed,
+    plain_attributes,
+    tensor_attributes,
+)
 from initaudit.formats.pytorch.pickles import Instance
 from initaudit.formats.pytorch.tensors import QUANTIZED, is_tensor, tensor_of
 from initaudit.formats.source import InputFile
 from initaudit.formats.weights import Group, Leaf, Unread
-from initaudit.model.network import Module
+from initaudit.model.network import FROZEN, Module
 from initaudit.model.tensor import Tensor
 
 CLASS = re.compile(r"^class (\w{1,200})\(Module\):$", re.MULTILINE)
@@ -45,7 +52,6 @@ TRACED_ARGUMENTS = {
     "pixel_shuffle": "_ upscale_factor",
 }
 CALL = re.compile(rf"torch\.({'|'.join(TRACED_ARGUMENTS)})_?\((.{{1,1000}})")
-FROZEN = "frozen into the TorchScript graph as a nameless constant"
 
 
 class ScriptClass(NamedTuple):
@@ -80,18 +86,24 @@ def read_script(archive: Archive) -> Group:
             elif (value.maker.module, value.maker.name) in classes:
                 children[name] = value
             elif "PackedParams" in value.maker.name or holds_quantized(value):
-                leaves[name] = Unread(QUANTIZED)
+                leaves[name] = packed(value, file)
         if not instance.fields and holds_quantized(instance):
             leaves["weight"] = Unread(QUANTIZED)
         attrs = known.constants | plain_attributes(instance.fields)
-        return Parts(Module(instance.maker.name, attrs), leaves, children)
+        others = {name: value for name, value in instance.fields.items() if name not in leaves}
+        unsaved = tensor_attributes(others, file)
+        return Parts(Module(instance.maker.name, attrs), leaves, children, unsaved)
 
     group = ModuleWalker(file, parts_of).flatten(root)
-    if not group.leaves and type(constants := load_zip(archive, "constants")) is tuple:
+    frozen = not group.leaves
+    if type(constants := load_zip(archive, "constants")) is tuple:
         limits.TENSORS.check(len(constants), file.path)
         for number, value in enumerate(constants):
             if is_tensor(value) and isinstance(tensor := tensor_of(value, file), Tensor):
-                group.leaves[f"CONSTANTS.c{number}"] = Unread(FROZEN, len(tensor.shape))
+                constant = Unread(FROZEN, len(tensor.shape), floats=(tensor,))
+                # A lone constant is the limit of a clamp, or the fill of a mask.
+                if frozen or tensor.size > 1:
+                    (group.leaves if frozen else group.unsaved)[f"CONSTANTS.c{number}"] = constant
     return group
 
 

@@ -1,12 +1,18 @@
 """The tensors that torch's ``_rebuild_*`` functions (in ``torch/_utils.py``) would have made."""
 
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any, Literal
+
+import numpy as np
 
 from initaudit.formats.pytorch.pickles import Global, Instance, entries_of
 from initaudit.formats.source import InputFile, Span
-from initaudit.formats.stored import StoredTensor, checked_shape
-from initaudit.formats.weights import META, SHARD, Leaf, Unread, stored_as
-from initaudit.model.dtypes import DTYPES
+from initaudit.formats.stored import StoredTensor, checked_shape, complex_pairs
+from initaudit.formats.weights import SHARD, Leaf, Unread, floats_of, stored_as
+from initaudit.model.dtypes import DTYPES, FLOAT64
+from initaudit.model.network import LAZY, META
+from initaudit.model.tensor import ArrayTensor, Tensor
 
 _STORAGES = """Double float64 8, Float float32 4, Half float16 2, BFloat16 bfloat16 2, Long int64 8,
     Int int32 4, Short int16 2, Char int8 1, Byte uint8 1, Untyped uint8 1, _Untyped uint8 1,
@@ -17,7 +23,7 @@ STORAGE_TYPES = {
     f"{name}Storage": (dtype, int(size))
     for name, dtype, size in map(str.split, _STORAGES.split(","))
 }
-QUANTIZED, LAZY = "quantized", "not yet materialized"
+QUANTIZED = "quantized"
 UNREADABLE = {
     "_rebuild_qtensor": QUANTIZED,
     "_rebuild_sparse_tensor": "sparse",
@@ -37,6 +43,8 @@ MOVED = "_rebuild_device_tensor_from_cpu_tensor"
 MAKERS = {*UNREADABLE, *PLAIN, *PARAMETERS, *SUBCLASSES, MOVED}
 #: A parameter of a subclass of a moved tensor takes four.
 MOST_WRAPPERS = 8
+#: The parts of a packed weight, or of a module's attribute, that are searched for tensors.
+MOST_NESTED = 256
 
 
 class Storage:
@@ -63,7 +71,7 @@ def tensor_of(value: Instance, file: InputFile, trainable: bool | None = None) -
     for _ in range(MOST_WRAPPERS):
         name = value.maker.name
         if name in UNREADABLE:
-            return Unread(UNREADABLE[name], trainable=trainable)
+            return Unread(UNREADABLE[name], 2, trainable, floats_within(value.args, file))
         if name in PLAIN:
             return _plain(value, file, trainable)
         match value.args:
@@ -73,7 +81,8 @@ def tensor_of(value: Instance, file: InputFile, trainable: bool | None = None) -
                 pass
             case (Global(name="_rebuild_wrapper_subclass"), Global() as kind, args, state):
                 if kind.name != "DTensor":
-                    return Unread(f"a tensor subclass ({kind.name[:80]})", trainable=trainable)
+                    reason = f"a tensor subclass ({kind.name[:80]})"
+                    return Unread(reason, 2, trainable, floats_within(state, file))
                 if not (inner := _whole_dtensor(args, state, file)):
                     return Unread(SHARD)
             case (maker, _, args, _) if name in SUBCLASSES:
@@ -84,6 +93,29 @@ def tensor_of(value: Instance, file: InputFile, trainable: bool | None = None) -
             break
         value = inner
     raise file.error("is corrupt: a tensor is not described as torch describes one")
+
+
+def _nested(value: Any) -> Iterator[Any]:
+    """The value and what lies in it, the nearest first. Plain tensors are not opened."""
+    found = [value]
+    for item in islice(found, MOST_NESTED):
+        yield item
+        if type(item) is Instance and item.maker.name not in PLAIN:
+            found += filter(None, [item.args, item.state, item.entries, item.elements])
+        elif type(item) in (tuple, list, dict):
+            found += islice(item.values() if type(item) is dict else item, MOST_NESTED)
+
+
+def floats_within(value: Any, file: InputFile) -> tuple[Tensor, ...]:
+    """The float tensors that are nested in a value, and the scale of each quantized one."""
+    found: list[Tensor] = []
+    for item in _nested(value):
+        match item:
+            case Instance() if is_tensor(item) and item.maker.name in PLAIN:
+                found += floats_of(_plain(item, file, None))
+            case (Global(name="per_tensor_affine"), float(scale), _):
+                found.append(ArrayTensor(np.array(scale), FLOAT64))
+    return tuple(found)
 
 
 def _whole_dtensor(args: Any, state: Any, file: InputFile) -> Instance | None:
@@ -106,11 +138,13 @@ def _plain(value: Instance, file: InputFile, trainable: bool | None) -> Leaf:
     if value.maker.name == "_rebuild_tensor_v3":
         dtype = rest.pop(2).name if len(rest) > 2 and type(rest[2]) is Global else "no type"
     shape, negated = unwrap_size(shape), len(rest) > 2 and entries_of(rest[2]).get("neg")
-    if negated or dtype not in DTYPES:
-        reason = "stored as a negated view" if negated else stored_as(dtype)
-        return Unread(reason, len(checked_shape(shape, file.path)), trainable)
+    if dtype not in DTYPES:
+        pairs = complex_pairs(span, dtype, shape, offset, unwrap_size(strides), storage.big_endian)
+        return Unread(stored_as(dtype), len(checked_shape(shape, file.path)), trainable, pairs)
     layout = (shape, DTYPES[dtype], offset, unwrap_size(strides))
-    return StoredTensor(span, *layout, big_endian=storage.big_endian, trainable=trainable)
+    tensor = StoredTensor(span, *layout, big_endian=storage.big_endian, trainable=trainable)
+    reason = "stored as a negated view"
+    return Unread(reason, len(tensor.shape), trainable, (tensor,)) if negated else tensor
 
 
 def unwrap_size(value: Any) -> Any:
