@@ -119,7 +119,7 @@ def layered():
         nn.LeakyReLU(1e-5),
         nn.Conv2d(8, 8, 3, groups=8, padding="same"),
         nn.LeakyReLU(0.2, inplace=True),
-        nn.GroupNorm(2, 12),
+        nn.GroupNorm(2, 8),
     )
     net[3].bias.requires_grad = False
     return net.eval()
