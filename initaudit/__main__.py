@@ -4,6 +4,7 @@ import gc
 import os
 import signal
 import sys
+from contextlib import suppress
 
 INTERRUPTED = 130
 _RUNS_A_MODEL = ("--model", "--probe", "--declared-models")
@@ -16,14 +17,18 @@ def main() -> None:
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Imports and graphs make many objects and few cycles, so looking for them is wasted time.
     gc.set_threshold(100_000)
-    # A cancelled CI job then cleans up as Ctrl-C does.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # A cancelled CI job or a closed terminal then cleans up as Ctrl-C does.
+    for name in ("SIGTERM", "SIGHUP"):
+        # Under nohup a hangup is ignored, and stays so. Windows has none.
+        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:
+            signal.signal(getattr(signal, name), signal.default_int_handler)
     try:
         from initaudit.cli.command import run
 
         status = run(sys.argv[1:])
     except KeyboardInterrupt:
-        print("initaudit: interrupted", file=sys.stderr, flush=True)
+        with suppress(OSError):  # the terminal may be gone
+            print("initaudit: interrupted", file=sys.stderr, flush=True)
         os._exit(INTERRUPTED)  # without waiting for threads that are still reading
     if "torch" not in sys.modules:  # whose extensions would report their objects as leaked
         gc.freeze()  # spares the interpreter a last collection

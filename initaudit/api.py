@@ -45,8 +45,8 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        """Whether no finding is at or above ``fail_on``."""
-        return self.outcome.result.ok
+        """Whether no finding is at or above ``fail_on``, and no repair was refused."""
+        return self.outcome.ok
 
     @property
     def findings(self) -> list[Finding]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -12,7 +13,7 @@ from initaudit.analysis.facts import Facts
 from initaudit.analysis.pipeline import analyse
 from initaudit.diagnosis.changes import compare
 from initaudit.diagnosis.refutation import is_refuted
-from initaudit.errors import UsageError
+from initaudit.errors import InitauditError, UsageError
 from initaudit.lint import accepted, engine
 from initaudit.lint.coverage import require_judged, require_matches
 from initaudit.lint.findings import Finding, merge
@@ -83,22 +84,22 @@ class Auditor:
         memory = Memory(subject.scanner, self._progress)
         self._facts(loaded, settings, memory)
         plan = self._plan(loaded, settings, request, memory)
-        fix = Fix(loaded.model.path, not request.dry_run, plan.changes, plan.left, plan.to_source())
-        if request.dry_run:
+        source, applied = loaded.model.path, not request.dry_run
+        fix = Fix(source, applied, plan.changes, plan.left, plan.to_source(), plan.refusal)
+        if request.dry_run or not (destination or plan.replacements):
             return self._judge(loaded, subject, settings, memory)._replace(fix=fix)
         if loaded.stored and destination:
-            keys = loaded.file_keys()
+            keys = loaded.file_keys() | {key: key for key in loaded.stored.extras}
             written = {keys[key]: new for key, new in plan.replacements.items() if key in keys}
             formats.write_copy(loaded.stored, written, destination)
             fix = fix._replace(changes=[change for change in fix.changes if change.tensor in keys])
+            # The copy answers to the settings and the baseline of its original.
             loaded = self._load(subject._replace(path=destination))
-        else:
-            from initaudit.probe.live import overwrite
+            return self._judge(loaded, subject, settings)._replace(fix=fix)
+        from initaudit.probe.live import overwritten
 
-            overwrite(loaded.model, plan.replacements)
-            loaded = self._load(subject)
-        # The copy answers to the settings and the baseline of its original.
-        return self._judge(loaded, subject, settings)._replace(fix=fix)
+        with overwritten(loaded.model, plan.replacements):
+            return self._judge(self._load(subject), subject, settings)._replace(fix=fix)
 
     def settings(self, subject: Subject) -> Settings:
         project = self._projects.nearest(subject.path)
@@ -115,11 +116,12 @@ class Auditor:
         facts = analyse(loaded.model, settings.hints, memory)
         require_judged(facts)
         require_matches(facts, settings)
-        ran = loaded.witness() if loaded.is_traced and Case(facts, settings).faults else None
-        if ran and is_refuted(measured := analyse(ran, settings.hints, memory)):
-            ran.notes = [*ran.notes, "A run refuted the predicted signal, so it was measured."]
-            loaded.model = ran
-            return measured
+        if loaded.is_traced and Case(facts, settings).faults:
+            with suppress(InitauditError):  # measuring takes more memory than tracing
+                if is_refuted(measured := analyse(loaded.run({}), settings.hints, memory)):
+                    loaded.model = measured.model
+                    loaded.model.notes.append("A run refuted the prediction, so it was measured.")
+                    return measured
         return facts
 
     def _judge(
@@ -207,6 +209,4 @@ class Auditor:
 
         scheme = values.choice(request.scheme, SCHEMES, "scheme")
         reinit = values.texts(request.reinit)
-        return make_plan(
-            loaded.model, settings, scheme, reinit, request.seed, loaded.measure, memory
-        )
+        return make_plan(loaded.model, settings, scheme, reinit, request.seed, loaded.run, memory)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from initaudit import formats
-from initaudit.errors import InitauditError, UsageError
+from initaudit.errors import UsageError
 from initaudit.model.network import Model
 from initaudit.model.tensor import Tensor
 from initaudit.probe.extras import require
@@ -99,24 +99,22 @@ class Loaded:
 
         return stored_keys(self.module, self.stored)
 
-    def measure(self, replacements: Mapping[str, Tensor]) -> Model:
-        """Probe the model as it would be with these tensors."""
-        return self._read(True, replacements)
-
     @property
     def is_traced(self) -> bool:
         """Whether it has run in this process alone, without being measured."""
         return bool(self.model.observed and not (self.model.measurements or self.subject.ranks))
 
-    def witness(self) -> Model | None:
-        """The model with its forward pass measured, unless that takes too much memory."""
-        from initaudit.probe.live import read_module
+    def run(self, replacements: Mapping[str, Tensor]) -> Model:
+        """The model as it would be with these tensors, with at least its forward pass measured."""
+        if self.model.observed and not (self.subject.probe or self.subject.ranks):
+            from initaudit.probe.live import read_module
 
-        try:
-            ran = read_module(self.module, self.subject.example_inputs, measure=True)
-        except InitauditError:
-            return None
-        return replace(self.model, graph=ran.graph, measurements=ran.measurements)
+            inputs = self.subject.example_inputs
+            ran = read_module(self.module, inputs, replacements=replacements, measure=True)
+        else:
+            ran = self._read(True, replacements)
+        own = self.model
+        return replace(ran, path=own.path, steps=own.steps, extras=own.extras, notes=own.notes)
 
     def _read(self, probe: bool, replacements: Mapping[str, Tensor]) -> Model:
         inputs, device = self.subject.example_inputs, self.subject.device

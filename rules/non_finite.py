@@ -63,7 +63,7 @@ def check(audit: Audit) -> Outcomes:
     own = {name: stats for name, stats in found.items() if name not in facts.model.extras}
     if own:
         message = f"{_counted(own.values())} They spread to every output and gradient."
-        repairs = [reset(facts, name) for name in own if name in facts.tensors]
+        repairs = [reset(facts, name) if name in facts.tensors else None for name in own]
         yield audit.finding(ERROR, own, message, repairs)
     if beside := {name: stats for name, stats in found.items() if name not in own}:
         message = f"{_counted(beside.values())} A run resumed from them is lost."

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 import shutil
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
@@ -15,6 +16,13 @@ from initaudit.report.outcome import Outcome, Run
 from initaudit.settings.baseline import Baseline
 
 _WIDEST_TEXT = 100
+#: How the output of each format begins. An empty file, as ``mktemp`` makes one, may be replaced.
+_REPORT = r"""(?x)\A( \s*\Z | \#\#\ initaudit: | \{\s*"version":\ 1,\s*"models"
+    | (?s:\{\s*"\$schema".{,300}"initaudit" | <\?xml.{,100}"initaudit")
+    | (?s:<!DOCTYPE.{,999}<title>initaudit)
+    | ::\w+\ file=.*title=initaudit | [\d,]+\ models?:\ \d | No\ model\ to\ audit
+    | .*:\ (passed|failed)\ with\ .*\(.*layers?, | Repaired\ [\d,]+\ tensor | Nothing\ .*repair )"""
+_PLAN = r"\A\s*\Z|(?s:\Aimport torch\nfrom torch import nn\n.*no_grad\(\)\ndef initialize\()"
 
 
 def destinations(flags: Flags) -> list[Path]:
@@ -24,18 +32,21 @@ def destinations(flags: Flags) -> list[Path]:
         if file.is_dir() or not file.parent.is_dir():
             cause = "it is a folder" if file.is_dir() else "its folder does not exist"
             raise UsageError(f"{file} cannot be written: {cause}.")
-        # `--output-file *.pt` makes the first model an output, so that no reader ever sees it.
-        if file.is_file() and _is_binary(file):
-            raise UsageError(f"{file}: it is not a text file, so it will not be written over")
+    for output, kind, pattern in (
+        (flags.output_file, "a report", _REPORT),
+        (flags.export_plan, "an exported plan", _PLAN),
+    ):
+        if output and output.is_file() and not re.search(pattern, _start_of(output)):
+            raise UsageError(f"{output} is not {kind} of initaudit, so it is not replaced")
     taken = [os.path.realpath(file) for file in (*files, flags.fix_output) if file]
     if len(set(taken)) < len(taken):
         raise UsageError("two outputs are given the same file")
     return files
 
 
-def _is_binary(file: Path) -> bool:
-    with file.open("rb") as stream:
-        return b"\0" in stream.read(8000)  # git's test
+def _start_of(file: Path) -> str:
+    with file.open(encoding="utf-8", errors="replace") as stream:
+        return stream.read(1 << 16)
 
 
 def spare_inputs(files: list[Path], flags: Flags, inputs: Iterable[str | Path]) -> None:
@@ -54,6 +65,8 @@ def write_text(file: Path, text: str) -> None:
     try:
         with nullcontext(file) if direct else staged(file, ()) as place:
             place.write_text(text, encoding="utf-8", newline="\n")
+            if not direct and file.exists():
+                shutil.copymode(file, place)
     except OSError as error:
         raise UsageError(f"{file} cannot be written: {error.strerror}.") from None
 

@@ -5,11 +5,14 @@ from dataclasses import replace
 
 from initaudit.analysis.declared import matching
 from initaudit.analysis.facts import Facts
-from initaudit.analysis.layers import Kind, Role, State
+from initaudit.analysis.layers import Role
 from initaudit.analysis.pipeline import analyse
 from initaudit.errors import UsageError
+from initaudit.fix.check import objection
+from initaudit.fix.copies import copies_of
 from initaudit.fix.drift import without_drift
 from initaudit.fix.lsuv import unit_variance
+from initaudit.fix.proof import Proof
 from initaudit.fix.schemes import redraw
 from initaudit.lint.engine import judge
 from initaudit.lint.findings import Finding, merge
@@ -31,7 +34,7 @@ ROUNDS = 5
 MOST_EXPANDED = 1 << 26
 VAST = f"it repeats a few stored values, and would grow to over {MOST_EXPANDED:,}"
 
-Measure = Callable[[Mapping[str, Tensor]], Model]
+Run = Callable[[Mapping[str, Tensor]], Model]
 
 
 class Plan:
@@ -43,6 +46,8 @@ class Plan:
         self._counts: dict[str, int] = {}
         self.changes: list[Change] = []
         self.left: list[Finding] = []
+        #: Why it changes nothing, although a repair was asked for and could be worked out.
+        self.refusal = ""
         self.replacements: dict[str, Tensor] = {}
 
     def repaired_model(self) -> Model:
@@ -74,18 +79,15 @@ class Plan:
                 self.changes.append(Change(key, stored.describe(), reason))
         self._applied.append((facts, applied))
 
+    def follow(self, copy: str, key: str) -> None:
+        """Give a copy of a tensor the same new values."""
+        self.replacements[copy] = self.replacements[key]
+        self.changes = [change for change in self.changes if change.tensor != copy]
+        self.changes.append(Change(copy, "set as the model's own tensor", "an identical copy"))
+
     def to_source(self) -> str:
         """Python that defines ``initialize(model)``, which makes the same repairs."""
         return as_function(self._applied)
-
-
-def _audit(model: Model, settings: Settings, memory: Memory) -> tuple[Facts, list[Finding]]:
-    facts = analyse(model, settings.hints, memory)
-    return facts, merge(judge(facts, settings).findings)
-
-
-def _may_change(facts: Facts, name: str) -> bool:
-    return facts.states[name] not in (State.TRAINED, State.UNKNOWN)
 
 
 def _is_vast(facts: Facts, repair: Repair) -> bool:
@@ -93,7 +95,7 @@ def _is_vast(facts: Facts, repair: Repair) -> bool:
     return tensor.size > MOST_EXPANDED and tensor.expanded
 
 
-def _obstacle(facts: Facts, finding: Finding) -> str:
+def _obstacle(facts: Facts, finding: Finding, proof: Proof) -> str:
     """Why the finding cannot be repaired, if it cannot."""
     if finding.unfixable:
         return finding.unfixable
@@ -101,34 +103,37 @@ def _obstacle(facts: Facts, finding: Finding) -> str:
         return VAST
     if not any(on_stored(facts, finding.repairs)):
         return "no change to the weights mends it"
-    if {facts.states[repair.tensor] for repair in finding.repairs} == {State.TRAINED}:
-        return "the tensors are trained; --reinit draws them anew"
-    if not any(_may_change(facts, repair.tensor) for repair in finding.repairs):
-        return "the tensors may be trained; --fresh says that they are not"
-    return ""
+    obstacles = [proof.obstacle(repair.tensor) for repair in finding.repairs]
+    return obstacles[0] if all(obstacles) else ""
 
 
-def _repair_findings(plan: Plan, settings: Settings, memory: Memory, rounds: int) -> None:
+def _failing(facts: Facts, settings: Settings) -> list[Finding]:
+    findings = merge(judge(facts, settings).findings)
+    return [finding for finding in findings if finding.severity >= settings.fail_on]
+
+
+def _repair_findings(
+    plan: Plan, proof: Proof, settings: Settings, audit: Callable[[], Facts], rounds: int
+) -> Facts:
+    """Returns the facts of the result."""
     tried: set[tuple[str, str]] = set()
-    for remaining in range(rounds, -1, -1):
-        facts, findings = _audit(plan.repaired_model(), settings, memory)
-        failing = [finding for finding in findings if finding.severity >= settings.fail_on]
+    while True:
+        failing = _failing(facts := audit(), settings)
         repairs = [
             (repair, finding.rule)
             for finding in failing
-            if not _obstacle(facts, finding)
+            if not _obstacle(facts, finding, proof)
             for repair in finding.repairs
-            if _may_change(facts, repair.tensor) and (repair.tensor, finding.rule) not in tried
+            if not proof.obstacle(repair.tensor) and (repair.tensor, finding.rule) not in tried
         ]
-        if not repairs or not remaining:
-            usual = (
-                "its repair does not remove it" if rounds else "the scheme does not suit this model"
-            )
-            plan.left = [f._replace(unfixable=_obstacle(facts, f) or usual) for f in failing]
-            return
+        if not repairs or not rounds:
+            usual = "the repair does not remove it"
+            plan.left = [x._replace(unfixable=_obstacle(facts, x, proof) or usual) for x in failing]
+            return facts
         drawn, rules = zip(*repairs, strict=True)
         plan.apply(facts, zip(without_drift(facts, drawn), rules, strict=True))
         tried.update((repair.tensor, rule) for repair, rule in repairs)
+        rounds -= 1
 
 
 def _named(facts: Facts, globs: Sequence[str]) -> list[str]:
@@ -141,32 +146,41 @@ def _named(facts: Facts, globs: Sequence[str]) -> list[str]:
 
 
 def _anew(
-    facts: Facts, findings: list[Finding], scheme: str, named: list[str], tau: float | None
+    facts: Facts, proof: Proof, scheme: str, named: list[str], settings: Settings
 ) -> list[Repair]:
     """What a scheme and ``--reinit`` draw. Deliberate zeros and fixed tables stay."""
     chosen = dict.fromkeys(named)
     if scheme != "auto":
-        faulty = {
-            name for f in findings if f.severity for name in f.tensors if name in facts.tensors
-        }
+        faulty = {name for x in judge(facts, settings).findings if x.severity for name in x.tensors}
         for layer in facts.layers:
-            # Training moves a large table so little that it may still look fresh.
-            unsure = layer.kind is Kind.EMBEDDING and facts.state is not State.FRESH
-            if _may_change(facts, layer.name) and (
-                (layer.fresh and not unsure) or layer.name in faulty
-            ):
-                chosen |= {n: None for n in (layer.name, *layer.biases) if _may_change(facts, n)}
+            if (layer.fresh or layer.name in faulty) and not proof.obstacle(layer.name):
+                chosen |= {n: None for n in (layer.name, *layer.biases) if not proof.obstacle(n)}
     layers = [layer for layer in facts.layers if layer.name in chosen]
     if scheme == "auto" and any(map(rests_on_guess, layers)):
         raise UsageError(f"--reinit would have to assume that {Guess.ACTIVATION.condition}")
-    repairs = list(redraw(facts, layers, scheme, tau))
+    repairs = list(redraw(facts, layers, scheme, settings.isometric_tau))
     for name in chosen:
         vector = facts.vectors.get(name)
         if vector and vector.layer:
             repairs += bias_start(facts, name, keep=name not in named)
         elif name not in facts.layer_named:
-            repairs.append(reset(facts, name))
+            repairs += filter(None, [reset(facts, name)])
+    if vast := next((repair for repair in repairs if _is_vast(facts, repair)), None):
+        raise UsageError(f"{vast.tensor} cannot be drawn anew: {VAST}")
     return repairs
+
+
+def _draw(plan: Plan, facts: Facts, repairs: list[Repair], scheme: str, run: Run | None) -> None:
+    reason = "--reinit" if scheme == "auto" else f"--scheme {scheme}"
+    plan.apply(facts, ((repair, reason) for repair in repairs))
+    if scheme == "lsuv":
+        if run is None:
+            raise UsageError("lsuv has to run the model; name its code with --model")
+        drawn = {repair.tensor for repair in repairs}
+        names = [x.name for x in facts.layers if x.name in drawn and x.role is not Role.ADAPTER]
+        first = [name for name in dict.fromkeys(names) if facts.ties(name)[0] == name]
+        for repair in unit_variance(first, facts.hints, lambda: run(plan.replacements)):
+            plan.apply(facts, [(repair, reason)])
 
 
 def make_plan(
@@ -175,25 +189,36 @@ def make_plan(
     scheme: str = "auto",
     reinit: Sequence[str] = (),
     seed: int = 0,
-    measure: Measure | None = None,
+    run: Run | None = None,
     memory: Memory | None = None,
 ) -> Plan:
-    """``measure`` probes the model with some tensors replaced; only lsuv needs it."""
+    """``run`` measures the model with some tensors replaced, where it can be run."""
     plan, memory = Plan(model, seed), memory or Memory()
+    before = analyse(model, settings.hints, memory)
+    named = _named(before, reinit)
+    proof = Proof(before, named)
+
+    def audit(measured: bool = bool(model.measurements)) -> Facts:
+        if not plan.replacements:
+            return before
+        repaired = run(plan.replacements) if run and measured else plan.repaired_model()
+        return analyse(repaired, settings.hints, memory)
+
     if scheme != "auto" or reinit:
-        facts, findings = _audit(model, settings, memory)
-        repairs = _anew(facts, findings, scheme, _named(facts, reinit), settings.isometric_tau)
-        if vast := next((repair for repair in repairs if _is_vast(facts, repair)), None):
-            raise UsageError(f"{vast.tensor} cannot be drawn anew: {VAST}")
-        reason = "--reinit" if scheme == "auto" else f"--scheme {scheme}"
-        plan.apply(facts, ((repair, reason) for repair in repairs))
-        if scheme == "lsuv":
-            if measure is None:
-                raise UsageError("lsuv has to run the model; name its code with --model")
-            drawn = {repair.tensor for repair in repairs}
-            names = [x.name for x in facts.layers if x.name in drawn and x.role is not Role.ADAPTER]
-            first = [name for name in dict.fromkeys(names) if facts.ties(name)[0] == name]
-            for repair in unit_variance(first, settings.hints, lambda: measure(plan.replacements)):
-                plan.apply(facts, [(repair, reason)])
-    _repair_findings(plan, settings, memory, ROUNDS if scheme == "auto" else 0)
+        _draw(plan, before, _anew(before, proof, scheme, named, settings), scheme, run)
+    after = _repair_findings(plan, proof, settings, audit, ROUNDS if scheme == "auto" else 0)
+    if not plan.replacements:
+        obstacles = (proof.obstacle(layer.name) for layer in before.layers if scheme != "auto")
+        plan.refusal = next(filter(None, obstacles), "")
+        return plan
+    then, now = [before], [after]
+    if run and model.observed and not model.measurements and model.diverged is None:
+        then.append(analyse(run({}), settings.hints, memory))
+        now.append(audit(measured=True))
+    if refusal := objection(then, now, settings, named):
+        plan = Plan(model, seed)
+        plan.refusal = refusal
+        return plan
+    for copy, key in copies_of(before, list(plan.replacements)):
+        plan.follow(copy, key)
     return plan

@@ -22,7 +22,7 @@ INTEGER_TYPE = re.compile(r"(u?int|[iu])\d+|bool", re.IGNORECASE)
 #: The last part of a weight's key. Other integer tensors are counters, indices and masks.
 INTEGER_WEIGHT = re.compile(r"(?!.*(mask|index|idx|shape))(.*(weight|kernel)|.*_blocks$|codes$)")
 PARAMETER_KEY = re.compile(r"(weight|bias|kernel)($|_)")
-SCALE_SUFFIXES = ("_scale", "_scale_inv")
+SCALED = "quantized to float8, with separate scales"
 INTEGER, SHARD = "stored as integers", "one rank's shard"
 
 
@@ -153,7 +153,18 @@ def assemble(path: str, kind: str, groups: list[Group]) -> Model:
             names.spend(sum(len(prefix) + len(key) for key in group.leaves))
             for key, leaf in group.leaves.items():
                 model.extras.update((prefix + key, tensor) for tensor in floats_of(leaf)[:1])
+    set_codes_aside(model)
     return model
+
+
+def set_codes_aside(model: Model) -> None:
+    """float8 values are codes, and no weights, if their module holds a scale under any name."""
+    codes = [key for key, tensor in model.tensors.items() if tensor.dtype.itemsize == 1]
+    paths = (key.rpartition(".") for key in (*model.tensors, *model.unread) if codes)
+    scaled = {module for module, _, last in paths if "scale" in last}
+    for key in codes:
+        if key in scaled or key.rpartition(".")[0] in scaled:
+            model.unread[key], model.held[key] = SCALED, model.tensors.pop(key)
 
 
 def _common_length(paths: Iterable[tuple[str, ...]]) -> int:
@@ -197,9 +208,6 @@ def _add_weights(model: Model, prefix: str, group: Group) -> None:
             model.unread[name] = reason
         elif riders and key.partition(".")[0] in riders:
             model.extras[name] = leaf
-        elif leaf.dtype.itemsize == 1 and any(key + end in group.leaves for end in SCALE_SUFFIXES):
-            model.unread[name] = "quantized to float8, with separate scales"
-            model.held[name] = leaf
         else:
             model.tensors[name] = leaf
     for key, leaf in group.unsaved.items():

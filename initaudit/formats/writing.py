@@ -4,6 +4,8 @@ Nothing is serialized anew, so optimizer state, unknown classes and alignment st
 """
 
 import os
+import shutil
+import stat
 import threading
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from initaudit.errors import InitauditError
+from initaudit.errors import InitauditError, UsageError
 from initaudit.formats import limits
 from initaudit.formats.file_copy import FileCopy
 from initaudit.formats.output import copy_input, refuse_inputs, staged
@@ -47,6 +49,7 @@ def write_copy(
         paths = _folder_files(model, folder)
         inputs += map(str, [folder, *paths])
         refuse_inputs([destination / path.relative_to(folder) for path in paths], inputs)
+        _refuse_stale_weights(destination, {path.name for path in paths})
 
     by_file: dict[Path, list[StoredTensor]] = {}
     for part in changed:
@@ -64,13 +67,31 @@ def write_copy(
         for copy in copies.values():
             copy.finish()
         _check_overlaps(model, changes, parts, copies)
+        for path in paths:
+            shutil.copymode(path, top / path.relative_to(folder) if folder else top)
+        if folder:
+            top.chmod(folder.stat().st_mode | stat.S_IRWXU)
+
+
+def _is_loaded(name: str) -> bool:
+    """Whether a library that is given the folder would take this file for its weights."""
+    return is_index(name) or (stem_of(name) in STANDARD_STEMS and name.endswith(MODEL_SUFFIXES))
+
+
+def _refuse_stale_weights(destination: Path, written: set[str]) -> None:
+    for name in Folder(destination).names:
+        if _is_loaded(name) and name not in written:
+            raise UsageError(
+                f"{destination / name} would be loaded in place of the repaired weights; remove "
+                "it, or name another folder."
+            )
 
 
 def _changes(model: Model, replacements: Mapping[str, Tensor]) -> list[Change]:
     """Each tensor with its new values. Tied tensors are written once."""
     changes: dict[object, Change] = {}
     for name, new in replacements.items():
-        old = model.tensors[name]
+        old = model.tensors.get(name) or model.extras[name]
         if not isinstance(old, FileTensor):
             raise InitauditError(f"{name!r} is not stored in {model.path} as plain values.")
         if new.shape != old.shape:
@@ -86,8 +107,7 @@ def _folder_files(model: Model, path: Path) -> list[Path]:
     beside = [
         path / name
         for name in folder.names
-        if not (name.startswith(".") or is_index(name) or name in folder.shards)
-        and not (stem_of(name) in STANDARD_STEMS and name.endswith(MODEL_SUFFIXES))
+        if not (name.startswith(".") or name in folder.shards or _is_loaded(name))
     ]
     files = dict.fromkeys([*map(Path, model.files), *beside])
     return [file for file in files if file.is_file() and stays_inside(file, path)]

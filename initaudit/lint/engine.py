@@ -62,6 +62,11 @@ def selected(settings: Settings) -> set[str]:
     return set(all_rules() if settings.select is None else settings.select) - settings.ignore
 
 
+def unweighed(facts: Facts, settings: Settings) -> list[Finding]:
+    """The findings if every guess behind these facts is right."""
+    return [*_with_settings(_run(Case(facts, settings), selected(settings)).findings, settings)]
+
+
 def judge(facts: Facts, settings: Settings, history: History = History()) -> Judgement:  # noqa: B008
     def rerun(guess: Guess, rules: set[str]) -> list[Finding]:
         other = analyse(facts.model, facts.hints, facts.memory, guess)

@@ -3,11 +3,13 @@
 from initaudit.analysis.facts import Facts
 from initaudit.analysis.gates import forget_gates, is_deliberate, sets_step_sizes
 from initaudit.analysis.healthy import MODEST_STD, healthy_std
-from initaudit.analysis.layers import Kind, Layer, Role
+from initaudit.analysis.layers import Kind, Layer, Role, VectorRole
 from initaudit.diagnosis.suspects import is_defective
+from initaudit.formats.weights import words_of
 from initaudit.model import ops
 from initaudit.repair import actions
 from initaudit.repair.actions import Fill, Normal, Orthogonal, Region, Repair, Rescale
+from initaudit.statistics.distribution import is_garbage
 
 
 def region_of(layer: Layer, index: int) -> Region | None:
@@ -32,26 +34,39 @@ def rescale_to_health(facts: Facts, layer: Layer) -> Repair:
     return rescale(layer, healthy_std(facts, layer))
 
 
-def reset(facts: Facts, name: str) -> Repair:
-    """Draw or fill any tensor anew, as its place calls for."""
+def reset(facts: Facts, name: str) -> Repair | None:
+    """Draw or fill a tensor anew, as its place calls for. None if only the model's code knows."""
+    tensor, stats = facts.tensors[name], facts.stats[name]
+    words = words_of(".".join(facts.model.source_names.get(name, name).split(".")[-2:]))
     if layer := facts.layer_named.get(name):
-        std = healthy_std(facts, layer)
-        return Repair(name, Normal(std) if std else Fill())
+        return _reset_layer(facts, layer)
     if vector := facts.vectors.get(name):
-        return Repair(name, Fill(vector.neutral))
+        # A free factor may be a LayerScale, a temperature or an adapter's magnitude.
+        lost = vector.role is VectorRole.SCALE and (is_garbage(stats) or not stats.finite)
+        return None if lost else Repair(name, Fill(vector.neutral))
     if name.endswith(("running_var", "running_mean")):
         return Repair(name, Fill(float(name.endswith("var"))))
-    if len(facts.tensors[name].shape) < 2 and name.endswith(("bias", "weight")):
-        return Repair(name, Fill(float(name.endswith("weight"))))
-    return Repair(name, Normal(MODEST_STD))
+    if name.endswith(".bias") and facts.is_parameter(name) and len(tensor.shape) < 2:
+        return Repair(name, Fill())
+    is_token = tensor.trainable is not False and len(tensor.shape) > 1 and "token" in words
+    return Repair(name, Normal(MODEST_STD)) if is_token else None
 
 
-def cure(facts: Facts, name: str) -> Repair:
+def _reset_layer(facts: Facts, layer: Layer) -> Repair | None:
+    op = None if layer.node is None else facts.topology.nodes[layer.node].op
+    if layer.role is Role.POSITION and not isinstance(op, ops.Embedding):
+        return Repair(layer.name, Fill())  # it is only added, as a bias is
+    if layer.role is Role.POSITION and layer.tensor.trainable is False:
+        return None
+    std = healthy_std(facts, layer)
+    return Repair(layer.name, Normal(std) if std else Fill())
+
+
+def cure(facts: Facts, name: str) -> Repair | None:
     """The least change that makes a tensor healthy: a sound draw is kept."""
     layer = facts.layer_named.get(name)
-    return (
-        rescale_to_health(facts, layer) if layer and not is_defective(layer) else reset(facts, name)
-    )
+    sound = layer and not is_defective(layer)
+    return rescale_to_health(facts, layer) if layer and sound else reset(facts, name)
 
 
 def set_forget_gates(facts: Facts, name: str, level: float) -> list[Repair]:

@@ -90,21 +90,26 @@ class Audit:
         severity: Severity,
         tensors: Iterable[str | Layer],
         message: str,
-        repairs: Iterable[Repair] = (),
+        repairs: Iterable[Repair | None] = (),
         unfixable: str = "",
     ) -> Finding:
-        """The suggestion is made from the repairs."""
+        """The suggestion is made from the repairs. None is one whose values cannot be known."""
         names = tuple(dict.fromkeys(t if isinstance(t, str) else t.name for t in tensors))
         name, explains = self._rule.name, self._rule.explains
-        return Finding(name, severity, names, message, "", tuple(repairs), unfixable, explains)
+        wanted = list(repairs)
+        known = tuple(filter(None, wanted))
+        if wanted and not known:
+            message += " Only the model's code, or a sound checkpoint, has the right values."
+            unfixable = unfixable or "the right values cannot be known from the file"
+        return Finding(name, severity, names, message, "", known, unfixable, explains)
 
     def resetting(
         self, severity: Severity, tensors: Iterable[str | Layer], message: str
     ) -> Finding:
         """A finding whose repair is to initialize its tensors anew."""
-        finding = self.finding(severity, tensors, message)
-        return finding._replace(
-            repairs=tuple(remedies.reset(self.facts, n) for n in finding.tensors)
+        names = dict.fromkeys(t if isinstance(t, str) else t.name for t in tensors)
+        return self.finding(
+            severity, names, message, (remedies.reset(self.facts, n) for n in names)
         )
 
     def redrawing(self, severity: Severity, layers: Collection[Layer], message: str) -> Finding:

@@ -17,6 +17,10 @@ from initaudit.repair.actions import Normal, Rescale
 #: Layers with this gain or more were drawn to carry a signal by themselves: Xavier's and LeCun's
 #: is 1, and torch's default 0.58. As branches, a deep list of them would explode.
 CHAIN_GAIN = 0.5**0.5
+_MAY_BE_BRANCHES = (
+    "layers so small may have skip connections that the file does not show; settle it with "
+    "--structure or --model"
+)
 
 #: The findings of some rules, with one guess made the other way.
 Rerun = Callable[[Guess, set[str]], Iterable[Finding]]
@@ -37,7 +41,23 @@ def _needs_activation(facts: Facts, finding: Finding) -> bool:
     )
 
 
-def _could_be_otherwise(facts: Facts, guess: Guess) -> bool:
+def _enlarges_branches(facts: Facts, finding: Finding) -> bool:
+    """Whether it grows several layers that are as small as those which a skip bypasses."""
+    kinds = [module.kind for module in facts.model.modules.values()]
+    holders = {path.rpartition(".")[0] for path in facts.model.modules if path}
+    in_sequence = kinds and all(
+        facts.model.modules.get(x, ("",))[0] == "Sequential" for x in holders
+    )
+    if not facts.rebuilt or facts.hints.structure or in_sequence:
+        return False
+    grown = (r for r in finding.repairs if isinstance(r.action, Rescale) and r.action.factor > 1)
+    layers = [x for x in map(facts.layer_named.get, (r.tensor for r in grown)) if x]
+    small = [layer for layer in layers if layer.gain < CHAIN_GAIN and not layer.ahead.bypassed]
+    return finding.rule != "recipe-mismatch" and len(small) > max(len(layers) / 2, 2)
+
+
+def could_be_otherwise(facts: Facts, guess: Guess) -> bool:
+    """Whether the other reading is plausible."""
     if guess is not Guess.PLAIN_LIST:
         return True
     square = [layer for layer in facts.layers if layer.fan_in == layer.fan_out]
@@ -61,9 +81,13 @@ def weigh(facts: Facts, findings: list[Finding], rerun: Rerun) -> list[Finding]:
     """The findings, with those that rest on a guess softened and marked."""
     rules = {finding.rule for finding in findings if finding.severity > Severity.NOTE}
     for guess in Guess if rules else ():
-        if guess in facts.guesses.made and _could_be_otherwise(facts, guess):
+        if guess in facts.guesses.made and could_be_otherwise(facts, guess):
             others = list(rerun(guess, rules))
             findings = [_under(finding, guess, others) for finding in findings]
+    findings = [
+        x._replace(unfixable=x.unfixable or _MAY_BE_BRANCHES) if _enlarges_branches(facts, x) else x
+        for x in findings
+    ]
     if Guess.ACTIVATION not in facts.guesses.made:
         return findings
     reason = f"the repair assumes that {Guess.ACTIVATION.condition}"

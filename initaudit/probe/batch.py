@@ -75,6 +75,19 @@ class Batch(NamedTuple):
             args=_mapped(function, self.args), kwargs=_mapped(function, self.kwargs)
         )
 
+    def map_objects(self, function: Callable[[Any], Any]) -> Batch:
+        """The same for each argument that is not a tensor."""
+
+        def mapped(item: Any) -> Any:
+            return (
+                item
+                if isinstance(item, (torch.Tensor, nn.utils.rnn.PackedSequence))
+                else function(item)
+            )
+
+        kwargs = {name: mapped(item) for name, item in self.kwargs.items()}
+        return self._replace(args=tuple(map(mapped, self.args)), kwargs=kwargs)
+
     def rotated(self) -> Batch | None:
         """Another input, whose rows or else columns have moved on by one. None if none differs."""
         for axis in (self.axis, -1):

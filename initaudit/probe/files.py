@@ -20,9 +20,7 @@ def probe_file(model: Model, example_inputs: Any = None, device: Any = None) -> 
         )
     require("torch", f"probing {model.path}")
     from initaudit.probe.exported import probe_exported
-    from initaudit.probe.sandbox import fixed_seed
     from initaudit.probe.scripted import probe_scripted
 
-    with fixed_seed():
-        run = probe_exported if model.format == "pt2" else probe_scripted
-        return run(model, example_inputs, device)
+    run = probe_exported if model.format == "pt2" else probe_scripted
+    return run(model, example_inputs, device)

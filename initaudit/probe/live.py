@@ -1,13 +1,14 @@
 """Read a module or a state dict that lives in this process."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from initaudit.errors import ModelCodeError, UsageError
-from initaudit.formats.weights import INTEGER, Unread, is_weight, stand_in_for
+from initaudit.formats.weights import INTEGER, Unread, is_weight, set_codes_aside, stand_in_for
 from initaudit.model.network import Model, Module
 from initaudit.model.tensor import Tensor
 from initaudit.probe import passes
@@ -53,6 +54,7 @@ def _add_tensors(model: Model, state: Mapping[str, Any], *, knows_training: bool
             known = knows_training or is_parameter
             wrap = Piece.of if is_sharded(item) else view
             model.tensors[key] = wrap(item, item.requires_grad if known else None)
+    set_codes_aside(model)
 
 
 def read_state_dict(state: Mapping[str, Any]) -> Model:
@@ -162,9 +164,17 @@ def read_module(
     return model
 
 
-def overwrite(model: Model, replacements: Mapping[str, Tensor]) -> None:
-    """Write new values into a live model's tensors, in place. Tied ones are written once."""
-    targets = {model.tensors[key].identity: key for key in replacements}
-    for key in targets.values():
-        target: Any = model.tensors[key]  # a LiveTensor, or one that is spread over ranks
-        target.overwrite(replacements[key])
+@contextmanager
+def overwritten(model: Model, replacements: Mapping[str, Tensor]) -> Iterator[None]:
+    """Write new values into a live model's tensors, and the old ones again if the block fails.
+
+    Tied tensors are written once.
+    """
+    keys = {model.tensors[key].identity: key for key in replacements}.values()
+    with ExitStack() as undo:
+        for key in keys:
+            target: Any = model.tensors[key]  # a LiveTensor, or one that is spread over ranks
+            undo.callback(target.backup())
+            target.overwrite(replacements[key])
+        yield
+        undo.pop_all()

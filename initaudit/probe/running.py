@@ -1,7 +1,6 @@
 """One traced run of a module, inside a sandbox."""
 
 import traceback
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -87,12 +86,11 @@ def traced_run(
     specimen: Specimen, batch: Batch, options: RunOptions, make_tracer: Callable[[Sandbox], T]
 ) -> Iterator[tuple[T, list[torch.Tensor]]]:
     """Run the module in training mode; yields its float outputs while the sandbox is open."""
-    module = specimen.module
     replacements = {id(specimen.weights[key]): new for key, new in specimen.replacements.items()}
-    sandbox = Sandbox(module, options, replacements)
-    with warnings.catch_warnings(action="ignore"), as_theirs(specimen, batch), sandbox:
+    sandbox = Sandbox(specimen.module, options, replacements)
+    with as_theirs(specimen, batch), sandbox:
         sandbox.open()
-        tracer = make_tracer(sandbox)
+        module, tracer = sandbox.module, make_tracer(sandbox)
         names = defaultdict(list)
         for key, tensor in specimen.weights.items():
             names[id(tensor)].append(key)
@@ -100,7 +98,10 @@ def traced_run(
             for held in (tensor, sandbox.stand_in(tensor)):
                 tracer.add_weight(held, names[id(tensor)])
         home = options.device or next((p.device for p in module.parameters()), None)
-        inputs = batch.map(lambda x: options._replace(device=home).move(x, copy=True))
+        # A cache or another object among the inputs may be changed by the run.
+        inputs = batch.map_objects(sandbox.copy).map(
+            lambda x: options._replace(device=home).move(x, copy=True)
+        )
         for tensor in inputs.tensors():
             tracer.builder.add_input(tracer.value(tensor))
         with tracer.tracing(module):

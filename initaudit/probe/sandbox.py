@@ -1,22 +1,26 @@
-"""Lend a module for one run, and give it back exactly as it was."""
+"""A copy of a module to run, which shares the memory of its weights and never changes them."""
 
-import random
 import sys
-from collections import deque
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+import threading
+import warnings
+from collections.abc import Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import nn
 
 from initaudit.model.tensor import Tensor
-from initaudit.probe.modules import unsaved_tensors
-from initaudit.probe.tensors import is_sharded, materialize, why_unreadable
+from initaudit.probe.copying import Copier
+from initaudit.probe.randomness import private_draws
+from initaudit.probe.tensors import is_dense, is_sharded, materialize, why_unreadable
 
 PARALLEL_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+#: Kernels update statistics unseen, so tensors other than parameters are copied up to this size.
+MOST_COPIED = 1 << 20
+#: A run sets the warning filters and the compiler's stance, which belong to the whole process.
+_ONE_AT_A_TIME = threading.RLock()
 
 
 class RunOptions(NamedTuple):
@@ -29,44 +33,6 @@ class RunOptions(NamedTuple):
     def move(self, tensor: torch.Tensor, *, copy: bool = False) -> torch.Tensor:
         dtype = self.dtype if tensor.is_floating_point() else None
         return tensor.detach().to(device=self.device, dtype=dtype, copy=copy)
-
-
-@contextmanager
-def kept_random_state(devices: set[torch.device]) -> Iterator[None]:
-    """Put back the generators of Python, NumPy and torch afterwards."""
-    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    others = (device for device in devices if device.type not in ("cpu", "meta"))
-    accelerators = {one: torch.get_device_module(one).get_rng_state(one) for one in others}
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(cpu)
-        for device, state in accelerators.items():
-            torch.get_device_module(device).set_rng_state(state, device)
-
-
-@contextmanager
-def fixed_seed() -> Iterator[None]:
-    """The same draws on the CPU in every run, so that a verdict can be reproduced."""
-    with kept_random_state(set()):
-        for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
-            seed(0)
-        yield
-
-
-def _members(container: Any) -> list[int]:
-    values = container.values() if isinstance(container, dict) else ()
-    return [*map(id, container), *map(id, values)]
-
-
-def _refill(container: Any, saved: Any) -> None:
-    """An unchanged container is left alone, as it may be one that refuses to be filled."""
-    if _members(container) == _members(saved):
-        return
-    container.clear()
-    (container.extend if isinstance(container, (list, deque)) else container.update)(saved)
 
 
 def _storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
@@ -84,11 +50,14 @@ def _dummy_for(sharded: torch.Tensor) -> nn.Parameter:
 
 
 def _run_alone(module: nn.Module) -> None:
-    """Bypass whatever would talk to other devices or ranks."""
+    """Bypass whatever would talk to other devices or ranks, or compile."""
     if isinstance(module, PARALLEL_WRAPPERS):
         vars(module)["forward"] = module.module
+    elif "_orig_mod" in module._modules:
+        vars(module)["forward"] = module._orig_mod
     elif isinstance(module, nn.SyncBatchNorm):
         vars(module)["forward"] = partial(nn.BatchNorm1d.forward, module)
+    vars(module).pop("_compiled_call_impl", None)
     for hooks in (module._forward_pre_hooks, module._forward_hooks):
         for key, hook in list(hooks.items()):
             if (getattr(hook, "func", hook).__module__ or "").startswith("torch.distributed"):
@@ -96,101 +65,90 @@ def _run_alone(module: nn.Module) -> None:
 
 
 class Sandbox(ExitStack):
-    """While open, the module holds stand-ins for its weights and may be changed at will.
+    """While it is open, ``module`` and whatever else ``copy`` gives may be changed at will.
 
     A parameter's stand-in shares its memory, so a run costs no copy of the weights; whoever writes
-    to a tensor calls ``before_write`` first. Buffers are copied, since kernels update them unseen.
+    to a tensor calls ``before_write`` first.
     """
+
+    module: nn.Module
 
     def __init__(
         self, root: nn.Module, options: RunOptions, replacements: Mapping[int, Tensor]
     ) -> None:
         """``replacements`` are keyed by the id of the tensor whose values they stand in for."""
         super().__init__()
-        self._root = root
-        self._options = options
-        self._replacements = replacements
-        #: By the id of the module's own tensor.
-        self.stand_ins: dict[int, torch.Tensor] = {}
-        self._shared: set[int] = set()
+        self._root, self._options, self._replacements = root, options, replacements
+        self._parameters = set(map(id, root.parameters()))
+        #: By id, each tensor of the user's, with its stand-in.
+        self._stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        #: By address, the stand-ins on each piece of the user's memory.
+        self._shared: dict[int, list[torch.Tensor]] = {}
         self._given: set[int] = set()
+        self.copy = Copier(self._make)
 
     def open(self) -> None:
-        """Swap the stand-ins in. Call it inside ``with``, which undoes even half of it."""
+        """Call it inside ``with``, which undoes even half of it."""
+        self.enter_context(_ONE_AT_A_TIME)
+        self.enter_context(warnings.catch_warnings(action="ignore"))
         self.enter_context(torch.inference_mode(False))
         self.enter_context(torch.enable_grad())
         if "torch._dynamo" in sys.modules:  # else nothing is compiled, and it is slow to import
             self.enter_context(torch.compiler.set_stance("force_eager"))
-        devices = {tensor.device for tensor in self._root.parameters()}
-        self.enter_context(
-            kept_random_state(devices | {self._options.device or torch.device("cpu")})
-        )
-        for module in list(self._root.modules()):
-            self._remember(module)
-            self._swap_tensors(module)
+        self.module = self.copy(self._root)
+        for module in self.module.modules():
             _run_alone(module)
-        self._given = set(
-            map(id, [*self.stand_ins.values(), *unsaved_tensors(self._root).values()])
-        )
+        self.enter_context(private_draws({tensor.device for tensor in self.module.parameters()}))
 
-    def _remember(self, module: nn.Module) -> None:
-        if isinstance(module, torch.jit.ScriptModule):  # its state is held in C++
-            self.callback(setattr, module, "training", module.training)
-            tensors: Any
-            for tensors in (module._parameters, module._buffers):
-                for name, tensor in tensors.items():
-                    self.callback(tensors.__setitem__, name, tensor)
-        attributes = vars(module)
-        for container in (attributes, *attributes.values()):
-            if isinstance(container, dict):
-                self.callback(_refill, container, dict(container))
-            elif isinstance(container, (list, set, deque)):
-                self.callback(_refill, container, list(container))
+    def _make(self, tensor: torch.Tensor) -> torch.Tensor:
+        if id(tensor) not in self._stand_ins:
+            made = self._new(tensor, id(tensor) in self._parameters or type(tensor) is nn.Parameter)
+            self._stand_ins[id(tensor)] = tensor, made
+            self._given.update((id(tensor), id(made)))
+            ours, theirs = _storage_of(made), _storage_of(tensor)
+            if theirs:
+                sharing = self._shared.setdefault(theirs.data_ptr(), [])
+                sharing += [made] * bool(ours and ours.data_ptr() == theirs.data_ptr())
+        return self._stand_ins[id(tensor)][1]
 
-    def _swap_tensors(self, module: nn.Module) -> None:
-        plain = {name: x for name, x in vars(module).items() if type(x) is torch.Tensor}
-        for name, tensor in plain.items():
-            self._share(tensor)
-            vars(module)[name] = self.stand_ins[id(tensor)] = self._options.move(tensor)
-        tensors: Any
-        for tensors, trains in ((module._parameters, True), (module._buffers, False)):
-            for name, tensor in list(tensors.items()):
-                if tensor is not None:
-                    if id(tensor) not in self.stand_ins:
-                        self.stand_ins[id(tensor)] = self._stand_in(tensor, trains)
-                    tensors[name] = self.stand_ins[id(tensor)]
-
-    def _stand_in(self, tensor: torch.Tensor, trains: bool) -> torch.Tensor:
+    def _new(self, tensor: torch.Tensor, trains: bool) -> torch.Tensor:
+        options = self._options
         if id(tensor) in self._replacements:
             values = materialize(self._replacements[id(tensor)]).to(tensor.device)
         elif is_sharded(tensor):
             return _dummy_for(tensor)
-        elif trains and why_unreadable(tensor):
+        elif tensor.is_meta or (trains and why_unreadable(tensor) and not tensor.requires_grad):
             return tensor
         else:
             values = tensor.data
-            self._share(values)
-        values = self._options.move(values, copy=not trains or tensor.is_inference())
+        small = not trains and is_dense(tensor) and tensor.numel() <= MOST_COPIED
+        values = options.move(values, copy=small or tensor.is_inference())
         if trains:
-            values = nn.Parameter(values, self._options.gradients)
-            vars(values).update(vars(tensor))
+            learns = options.gradients and (values.is_floating_point() or values.is_complex())
+            values = nn.Parameter(values, learns)
+            vars(values).update(vars(tensor) | vars(values))
         return values
 
     def stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
-        """What the run uses in place of one of the module's own tensors."""
-        return self.stand_ins.get(id(tensor), tensor)
+        """What the run uses in place of one of the user's tensors."""
+        return self._stand_ins.get(id(tensor), (None, tensor))[1]
 
     def holds(self, tensor: torch.Tensor) -> bool:
         """Whether a tensor was there before the run."""
         return id(tensor) in self._given
 
-    def _share(self, tensor: torch.Tensor) -> None:
-        if storage := _storage_of(tensor):
-            self._shared.add(storage.data_ptr())
-
     def before_write(self, tensor: torch.Tensor) -> None:
-        """Save the memory under a tensor if it is the module's own."""
+        """If the memory under a tensor is the user's, the run moves on to a copy of it."""
         storage = _storage_of(tensor)
-        if storage and storage.data_ptr() in self._shared:
-            self._shared.remove(storage.data_ptr())
-            self.callback(storage.copy_, storage.clone())  # type: ignore[no-untyped-call]
+        if storage is None or (sharing := self._shared.get(storage.data_ptr())) is None:
+            return
+        own: Any = storage.clone()  # type: ignore[no-untyped-call]
+        owner = tensor if tensor._base is None else tensor._base
+        if id(owner) in self._stand_ins:
+            # The code reached the user's very tensor through a global, so it is put back.
+            self.callback(storage.copy_, own)
+            return
+        for moved in (tensor, owner, *sharing):
+            layout = (moved.storage_offset(), moved.shape, moved.stride())
+            moved.data = moved.new_empty(0).set_(own, *layout)
+        sharing.clear()

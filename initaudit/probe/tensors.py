@@ -1,7 +1,7 @@
 """Torch tensors as the lazy tensors that the analysis reads: views, on whatever device."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -70,6 +70,11 @@ class LiveTensor(Tensor):
         if not self.size or all(strides):
             return self
         return type(self)(self.values[tuple(slice(None if step else 1) for step in strides)])
+
+    def backup(self) -> Callable[[], None]:
+        """A function that puts the present values back. Until then they are kept on the CPU."""
+        saved = LiveTensor(self.values.to("cpu", copy=True))
+        return lambda: self.overwrite(saved)
 
     def overwrite(self, source: Tensor) -> None:
         """Take the source's values, which may be computed from these."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import types
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ from initaudit.model import ops
 from initaudit.model.graph import Graph
 from initaudit.probe.kernels import EMPTY, HANDOVERS, ZEROS, Kernels
 from initaudit.probe.measuring import SAMPLE, thinning
+from initaudit.probe.randomness import OwnGenerators, may_draw
 from initaudit.probe.recurrent import is_stack, layer_by_layer
 from initaudit.probe.sandbox import Sandbox
 from initaudit.probe.tensors import is_dense, to_numpy
@@ -98,6 +99,7 @@ class Tracer(TorchFunctionMode):
         self._paths: list[str] = []
         self._opening: list[Any] = []
         self._busy = False
+        self._generators = OwnGenerators()
         self._kernels = Kernels(self.builder, self.value)
         #: The ids of the tensors that ops have read.
         self.read: set[int] = set()
@@ -133,7 +135,7 @@ class Tracer(TorchFunctionMode):
 
     @contextmanager
     def tracing(self, root: nn.Module) -> Iterator[None]:
-        """Record ops, each with the path of its module. The sandbox removes the hooks."""
+        """Record ops, each with the path of its module. ``root`` is the sandbox's copy."""
         for path, module in root.named_modules():
             if isinstance(module, torch.jit.ScriptModule):
                 self.scripted = True
@@ -198,7 +200,8 @@ class Tracer(TorchFunctionMode):
             self._keep_constant(targets, call)
         for tensor in tensors if call.name in UPDATES_STATISTICS else targets:
             self.sandbox.before_write(tensor)
-        result = self.execute(call)
+        with self._generators if may_draw(call.name) else nullcontext():
+            result = self.execute(call)
         outputs = targets or tensors_in([result])
         is_custom = result is None and isinstance(call.function, CUSTOM_OPS)
         if call.name in HANDOVERS or (is_custom and not targets):

@@ -51,8 +51,8 @@ def _import(name: str) -> ModuleType:
 def _construct(code: str) -> nn.Module:
     import torch
 
+    from initaudit.probe.randomness import fixed_seed
     from initaudit.probe.running import blame
-    from initaudit.probe.sandbox import fixed_seed
 
     name, _, attribute = (part.strip() for part in code.rpartition(":"))
     if not (name and attribute):

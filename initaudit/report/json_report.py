@@ -61,6 +61,7 @@ def model_entry(outcome: Outcome) -> dict[str, Any]:
         entry["fix"] = {
             "source": fix.source,
             "applied": fix.applied,
+            "refusal": fix.refusal or None,
             "changes": [change._asdict() for change in fix.changes],
             "left": [{**_finding(left), "reason": left.unfixable} for left in fix.left],
         }

@@ -30,6 +30,8 @@ class Fix(NamedTuple):
     left: list[Finding]
     #: The same repair as a function of plain ``torch.nn.init`` calls.
     code: str
+    #: Why nothing was changed, where that is not for a reason in ``left``.
+    refusal: str = ""
 
 
 class Curves(NamedTuple):
@@ -56,6 +58,11 @@ class Outcome(NamedTuple):
     fix: Fix | None = None
     history: Sequence[Curves] = ()
 
+    @property
+    def ok(self) -> bool:
+        """A repair that was refused is no success, even of a model that passes."""
+        return self.result.ok and not (self.fix and self.fix.refusal)
+
 
 class Failure(NamedTuple):
     """A model that could not be audited. The message names it."""
@@ -73,4 +80,4 @@ class Run(NamedTuple):
     @property
     def status(self) -> int:
         """The exit status."""
-        return 2 if self.failures else int(not all(one.result.ok for one in self.outcomes))
+        return 2 if self.failures else int(not all(one.ok for one in self.outcomes))

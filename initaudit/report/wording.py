@@ -114,7 +114,7 @@ def explanation(finding: Finding) -> str:
 def _fix_headline(fix: Fix, path: str) -> str:
     tensors = count(len({change.tensor for change in fix.changes}), "tensor")
     if not fix.changes:
-        cause = "Nothing could be repaired" if fix.left else "Nothing needed repair"
+        cause = "Nothing could be repaired" if fix.left or fix.refusal else "Nothing needed repair"
         copy = f"; {path} is an identical copy" if fix.applied and path != fix.source else ""
         return f"{cause} in {fix.source}{copy}."
     if not fix.applied:
@@ -134,6 +134,7 @@ def _fix_lines(fix: Fix) -> list[str]:
         distinct = sorted(set(filter(None, sizes.values())), key=float)
         span = " to ".join(distinct[:1] + distinct[1:][-1:])
         lines.append(f"{some(list(sizes))}: {before}{span}{after} ({reason})")
+    lines += [f"Refused: {fix.refusal}"] * bool(fix.refusal)
     return lines + [f"Not repaired, {left.rule}: {left.unfixable}" for left in fix.left]
 
 

@@ -74,5 +74,5 @@ def test_form(form, tmp_path):
     assert logits(form, path).std() < 0.01 < 0.1 < logits(form, copy).std() < 10
     after = formats.read(copy)
     for name, tensor in (before.tensors | before.extras).items():
-        if "bias" in name or "head" in name or name in before.extras:
+        if "bias" in name or "head" in name or "optimizer" in name:
             assert tensor.read().tobytes() == (after.tensors | after.extras)[name].read().tobytes()

@@ -62,7 +62,8 @@ def hooked(module, *args, **kwargs):
 def test_rms_and_gradients_agree_with_hooks(name):
     module, inputs = zoo.build(name)
     model = read_module(module, inputs, probe=True, device="cpu")
-    values, gradients, loss = hooked(module, **inputs)  # the random state is as it was
+    torch.manual_seed(0)  # as the probe seeds its own generator
+    values, gradients, loss = hooked(module, **inputs)
     found = by_module(model)
     assert len(values) >= 2
     assert {key: found[key].rms for key in values} == pytest.approx(values, rel=1e-4)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from initaudit.model.tensor import ArrayTensor
-from initaudit.probe.live import overwrite, read_module, read_state_dict
+from initaudit.probe.live import overwritten, read_module, read_state_dict
 from initaudit.probe.tensors import DeviceTensor, LiveTensor
 from initaudit.statistics.scan import Request, scan
 from initaudit.statistics.sums import whole
@@ -58,7 +58,8 @@ def test_overwrite_keeps_parameters_layouts_and_ties():
     parameters, shared = list(module.parameters()), module[1].weight.detach().clone()
     ramp, doubled = np.arange(48.0).reshape(4, 3, 2, 2), Doubled(module[1].weight.detach().numpy())
     new = {"0.weight": ArrayTensor(ramp), "1.weight": doubled, "2.weight": doubled}
-    overwrite(read_module(module), new)
+    with overwritten(read_module(module), new):
+        pass
     assert module[0].weight.tolist() == ramp.tolist()
     assert module[0].weight.is_contiguous(memory_format=torch.channels_last)
     assert torch.equal(module[2].weight, 2 * shared)

@@ -1,5 +1,6 @@
 """Writes a copy of an ONNX model with some weights replaced."""
 
+import shutil
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -63,6 +64,7 @@ def write(model: Model, replacements: Mapping[str, Tensor], destination: Path) -
                     piece.write(output)
                 else:
                     output.write(piece)
+        shutil.copymode(file.path, target)
 
 
 class _Copy:
@@ -190,3 +192,5 @@ class _Copy:
             with self._target.with_name(self._names[location]).open("r+b") as output:
                 output.seek(offset)
                 payload.write(output)
+        for location, side in self._storage.side_files.items():
+            shutil.copymode(side.path, self._target.with_name(self._names[location]))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import pickle
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -72,6 +72,10 @@ class Spread(Tensor):
             for bounds, block in found:
                 values[within(bounds, rows)] = block
             yield values.reshape(-1)[wanted]
+
+    def backup(self) -> Callable[[], object]:
+        self._ranks.call("backup", self.key)
+        return lambda: self._ranks.call("restore", self.key)
 
     def overwrite(self, source: Tensor) -> None:
         self._ranks.call("overwrite", self.key, source)

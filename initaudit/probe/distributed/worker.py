@@ -2,7 +2,7 @@
 
 import io
 import pickle
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -52,6 +52,7 @@ class Worker:
         self._live = live
         self._inputs = example_inputs
         self.pieces: dict[str, Piece] = {}
+        self._backups: dict[str, Callable[[], None]] = {}
         self._trade = _Trade(None, [], [], [])
 
     def perform(self, method: str, arguments: bytes) -> Any:
@@ -87,6 +88,12 @@ class Worker:
         piece = self.pieces[key]
         held = overlap(rows, piece.bounds) if self._channel.rank in owners else None
         return (held, view(piece.block(held)).read()) if held else None
+
+    def backup(self, key: str) -> None:
+        self._backups[key] = self.pieces[key].local.backup()
+
+    def restore(self, key: str) -> None:
+        self._backups.pop(key)()
 
     def overwrite(self, key: str, source: Tensor) -> None:
         self.pieces[key].overwrite(source)

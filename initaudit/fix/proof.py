@@ -1,0 +1,120 @@
+"""What a repair may change: what is provably fresh or corrupt, and feeds nothing trained."""
+
+from collections.abc import Collection
+
+from initaudit.analysis.declared import declared_states
+from initaudit.analysis.evidence import Evidence, read_vector, sharp_edge, unlike_a_draw
+from initaudit.analysis.facts import Facts
+from initaudit.analysis.layers import Kind, Layer, Role, State
+from initaudit.statistics.distribution import Distribution
+
+TRAINED = "the tensors are trained; --reinit draws them anew"
+UNSURE = "the tensors may be trained; --fresh says that they are not"
+_ENDS = (Role.HEAD, Role.ADAPTER)
+#: Eight bits hold no more values than this. A draw in bfloat16 has several times as many.
+MOST_LEVELS = 256
+#: A draw has no exact zeros but for a padding row, so this share of them is pruning.
+PRUNED_SHARE = 0.05
+
+
+def _is_continuous(layer: Layer) -> bool:
+    sample = layer.stats.sample
+    nonzero = sample.size * (1 - sample.zero_share)
+    return layer.tensor.dtype.itemsize > 1 and sample.distinct > min(nonzero / 2, MOST_LEVELS)
+
+
+def _is_a_draw(layer: Layer) -> bool:
+    """Whether independent or orthogonal values explain it, with nothing left over."""
+    if layer.distribution is Distribution.ORTHOGONAL:
+        return _is_continuous(layer)
+    dense = layer.stats.sample.zero_share < PRUNED_SHARE or layer.kind is Kind.EMBEDDING
+    drawn = layer.distribution is Distribution.RANDOM or layer.random_bulk
+    return drawn and dense and _is_continuous(layer) and not unlike_a_draw(layer)
+
+
+class Proof:
+    """``redrawn`` are the tensors that the user wants drawn anew, whatever they hold."""
+
+    def __init__(self, facts: Facts, redrawn: Collection[str] = ()) -> None:
+        self._facts = facts
+        declared = declared_states(facts.model, facts.tensors, facts.hints)
+        self._granted = {*redrawn, *(n for n, state in declared.items() if state is State.FRESH)}
+        self._kept = {name for name, state in declared.items() if state is State.TRAINED}
+        vectors = facts.vectors.values()
+        self._evidence = {v.name: read_vector(v.stats, v.layer) for v in vectors}
+        found = set(self._evidence.values()) - {None}
+        sharp = any(sharp_edge(layer) and _is_a_draw(layer) for layer in facts.layers)
+        as_made = bool(found) and Evidence.OTHER not in found
+        #: Whether something that training would have moved shows that none took place.
+        self._untouched = facts.state is State.FRESH and (sharp or as_made)
+        self._doubts = {name: self._doubt(name) for name in facts.tensors}
+        self._feeds = self._dependents()
+
+    def _is_proven(self, layer: Layer) -> bool:
+        if layer.state in (State.CORRUPT, State.CONSTANT):
+            return True
+        # A trained adapter of a low rank looks like a draw. A new one would start at zero.
+        if layer.role is Role.ADAPTER and self._facts.state is not State.FRESH:
+            after = self._facts.next_layers(layer.node or 0) if layer.ahead.ends is None else []
+            return bool(after) and all(second.stats.zero for second in after)
+        if _is_a_draw(layer):
+            return True
+        # Quantized codes fill the range of their type, and no weight comes near its end.
+        dtype = layer.tensor.dtype
+        codes = dtype.itemsize == 1 and 4 * layer.stats.peak > dtype.largest
+        if layer.distribution is Distribution.IRREGULAR or codes:
+            return False
+        if layer.distribution is Distribution.REPEATED and layer.name in self._facts.model.shards:
+            return True
+        # A pattern may be a faulty init, or what compression made of trained weights.
+        own = {self._evidence.get(name) for name in layer.biases} - {None}
+        return Evidence.OTHER not in own and (bool(own) or self._untouched)
+
+    def _doubt(self, name: str) -> str:
+        facts, state = self._facts, self._facts.states[name]
+        if name in self._granted:
+            return ""
+        if state is State.TRAINED or name in self._kept:
+            return TRAINED
+        vector = facts.vectors.get(name)
+        layer = vector.layer if vector else facts.layer_named.get(name)
+        unproven = layer and layer.name not in self._granted and not self._is_proven(layer)
+        return UNSURE if state is State.UNKNOWN or unproven else ""
+
+    def _dependents(self) -> dict[int, str]:
+        """For each node, a tensor after it that may have been trained on its output."""
+        facts, feeds = self._facts, dict[int, str]()
+        for layer in facts.layers:
+            active = layer.role is Role.ADAPTER and layer.ahead.ends and not layer.stats.zero
+            learned = self._doubts[layer.name] and layer.state is not State.STRUCTURED
+            if layer.node is not None and layer.name not in self._granted and (learned or active):
+                feeds[(active and layer.ahead.ends) or layer.node] = layer.name
+        moved = (vector for vector in facts.vectors.values() if not vector.stats.constant)
+        feeds |= {vector.node: vector.name for vector in moved if self._doubts[vector.name]}
+        for index in reversed(range(len(facts.topology.nodes))):
+            # Nothing depends on what a zero matrix multiplies.
+            if index in feeds and not (
+                index in facts.layer_at and facts.layer_at[index].stats.zero
+            ):
+                for source in facts.topology.nodes[index].inputs:
+                    feeds.setdefault(source, feeds[index])
+        return feeds
+
+    def obstacle(self, name: str) -> str:
+        """Why the tensor must stay as it is, with the option that settles it; else empty."""
+        facts = self._facts
+        if name in self._granted or self._doubts[name]:
+            return self._doubts[name]
+        vector = facts.vectors.get(name)
+        for tie in facts.ties(name):
+            place = facts.vectors.get(tie) or facts.layer_named.get(tie)
+            if place and place.node in self._feeds:
+                return (
+                    f"{self._feeds[place.node]} may have been trained on these values; --fresh or "
+                    "--reinit changes them all the same"
+                )
+        layer = vector.layer if vector else facts.layer_named.get(name)
+        placed = (vector or (layer and layer.node is not None)) and not facts.rebuilt
+        # In a partly trained model whose graph is not known, only these surely feed nothing.
+        known = facts.state is State.FRESH or placed or (layer and layer.role in _ENDS)
+        return "" if known else UNSURE

@@ -1,0 +1,120 @@
+"""Random numbers for a run that come from generators of its own.
+
+Saving and restoring the global generators would rewind whatever another thread drew meanwhile.
+"""
+
+import random
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_RANDOM = torch.Tag.nondeterministic_seeded
+
+
+@contextmanager
+def kept_random_state(devices: set[torch.device]) -> Iterator[None]:
+    """Put back the generators of Python, NumPy and torch afterwards."""
+    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    others = (device for device in devices if device.type not in ("cpu", "meta"))
+    accelerators = {one: torch.get_device_module(one).get_rng_state(one) for one in others}
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(cpu)
+        for device, state in accelerators.items():
+            torch.get_device_module(device).set_rng_state(state, device)
+
+
+@contextmanager
+def fixed_seed() -> Iterator[None]:
+    """The same draws in every process, so that the verdict on code can be reproduced."""
+    cuda = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+    devices = {torch.device("cuda", index) for index in cuda}
+    devices |= {torch.device("mps")} if torch.backends.mps.is_available() else set()
+    with kept_random_state(devices):
+        for seed in (random.seed, np.random.seed, torch.manual_seed):
+            seed(0)
+        yield
+
+
+@cache
+def may_draw(name: str) -> bool:
+    """Whether the ATen op of this canonical name takes random numbers."""
+    packets: Any = (getattr(torch.ops.aten, x, None) for x in (name, f"{name}_", f"_{name}"))
+    packets = (packet for packet in packets if isinstance(packet, torch._ops.OpOverloadPacket))
+    return any(_RANDOM in getattr(x, form).tags for x in packets for form in x.overloads())
+
+
+@cache
+def _with_generator(op: Any) -> tuple[Any, int] | None:
+    """The overload that takes the same arguments and a generator, and that argument's position."""
+    names = [argument.name for argument in op._schema.arguments if argument.name != "generator"]
+    for other in (op, *(getattr(op.overloadpacket, x) for x in op.overloadpacket.overloads())):
+        own = [argument.name for argument in other._schema.arguments]
+        if "generator" in own and [name for name in own if name != "generator"] == names:
+            return other, own.index("generator")
+    return None
+
+
+class OwnGenerators(TorchDispatchMode):
+    """Hands each random op a seeded generator, unless the model gave it one."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._generator = cache(lambda device: torch.Generator(device).manual_seed(0))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if _RANDOM not in func.tags:
+            return func(*args, **kwargs)
+        held = (x.device for x in args if isinstance(x, torch.Tensor))
+        device = torch.device(kwargs.get("device") or next(held, "cpu"))
+        if device.type == "meta":
+            return func(*args, **kwargs)
+        if found := _with_generator(func):
+            op, position = found
+            if kwargs.get("generator") is None and (
+                len(args) <= position or args[position] is None
+            ):
+                args, kwargs = args[:position], kwargs | {"generator": self._generator(device)}
+            return op(*args, **kwargs)
+        # An accelerator's fused dropout and attention take no generator, so theirs is put back.
+        with ExitStack() as stack:
+            if device.type != "cpu":
+                module = torch.get_device_module(device)
+                stack.callback(module.set_rng_state, module.get_rng_state(device), device)
+            return func(*args, **kwargs)
+
+
+def _divert(module: ModuleType, own: object, stack: ExitStack) -> None:
+    """For this thread, a module's functions become the methods of a generator of ours."""
+    threads = {threading.get_ident()}
+    stack.callback(threads.clear)
+
+    def diverted(theirs: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *a, **k: (ours if threading.get_ident() in threads else theirs)(*a, **k)
+
+    for name in module.__all__:
+        if callable(ours := getattr(own, name, None)):
+            stack.callback(setattr, module, name, theirs := getattr(module, name))
+            setattr(module, name, diverted(theirs, ours))
+
+
+@contextmanager
+def private_draws(devices: set[torch.device]) -> Iterator[None]:
+    """Python's and NumPy's part. The tracer sends torch's random ops through ``OwnGenerators``."""
+    with ExitStack() as stack:
+        if threading.active_count() == 1:  # then even a model that sets the seed can be undone
+            stack.enter_context(kept_random_state(devices))
+        _divert(random, random.Random(0), stack)
+        _divert(np.random, np.random.RandomState(0), stack)
+        yield
