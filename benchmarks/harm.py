@@ -15,9 +15,6 @@ from tabulate import tabulate
 import initaudit
 from tests.corpus import train, trained
 
-#: An untrained classifier of ten digits scores up to this by luck, and has nothing to lose.
-CHANCE = 0.2
-
 
 def main(models: int = 380, scheme: str = "auto") -> int:
     counts = {route: Counter[str]() for route in ("live", "file")}
@@ -29,7 +26,7 @@ def main(models: int = 380, scheme: str = "auto") -> int:
                 fixed = trained.repaired(model, route, Path(folder), scheme)
             pairs = zip(model.parameters(), fixed.parameters(), strict=True)
             changed = not all(a.nan_to_num().equal(b.nan_to_num()) for a, b in pairs)
-            learned, after = before > CHANCE, trained.accuracy(fixed)
+            learned, after = before > trained.CHANCE, trained.accuracy(fixed)
             count.update({"Above chance": learned, "Of those, fail the gate": learned and fails})
             count.update({"Changed": changed, "Changed, above chance": learned and changed})
             count["Worse"] += learned and after < before

@@ -46,8 +46,8 @@ def _score(first: Weights, second: Weights) -> float:
     return float(terms.sum() / (np.linalg.norm(terms) or 1.0))
 
 
-def alignment(layers: Sequence[Weights], placement: Placement) -> float:
-    """The largest score of a pair near the output, or that of all those pairs together."""
+def scores(layers: Sequence[Weights], placement: Placement) -> list[float]:
+    """Of the pairs near the output, the last first."""
     topology, layer_at, pairs = placement.topology, placement.uses.layer_at, []
     for second in filter(_is_plain, layers[: -2 * PAIRS - 1 : -1]):
         behind = (
@@ -57,5 +57,10 @@ def alignment(layers: Sequence[Weights], placement: Placement) -> float:
         if first and _is_plain(first) and first.stats.high != second.stats.high:
             units = first.tensor.shape[first.inputs_first]
             pairs += [(first, second)] * (units == second.tensor.shape[not second.inputs_first])
-    scores = [_score(*pair) for pair in pairs[:PAIRS]]
-    return max(*scores, sum(scores) / math.sqrt(len(scores))) if scores else 0.0
+    return [_score(*pair) for pair in pairs[:PAIRS]]
+
+
+def alignment(layers: Sequence[Weights], placement: Placement) -> float:
+    """The largest score of a pair, or that of all pairs together."""
+    found = scores(layers, placement)
+    return max(*found, sum(found) / math.sqrt(len(found))) if found else 0.0

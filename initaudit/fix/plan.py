@@ -7,22 +7,25 @@ from initaudit.analysis.declared import matching
 from initaudit.analysis.facts import Facts
 from initaudit.analysis.layers import Role
 from initaudit.analysis.pipeline import analyse
+from initaudit.diagnosis.suspects import USUAL
 from initaudit.errors import UsageError
 from initaudit.fix.check import objection
 from initaudit.fix.copies import copies_of
 from initaudit.fix.drift import without_drift
 from initaudit.fix.lsuv import unit_variance
-from initaudit.fix.proof import Proof
+from initaudit.fix.proof import UNSURE, Proof
 from initaudit.fix.schemes import redraw
 from initaudit.lint.engine import judge
 from initaudit.lint.findings import Finding, merge
 from initaudit.lint.remedies import bias_start, reset
+from initaudit.lint.rule import Case
 from initaudit.lint.settings import Settings
 from initaudit.lint.weighing import rests_on_guess
 from initaudit.model.guesses import Guess
+from initaudit.model.hints import Structure
 from initaudit.model.network import Model
 from initaudit.model.tensor import Tensor
-from initaudit.repair.actions import Change, Repair
+from initaudit.repair.actions import Change, Repair, Rescale
 from initaudit.repair.source import as_function
 from initaudit.repair.stored import on_stored
 from initaudit.repair.tensor import Repaired, Seed
@@ -95,14 +98,31 @@ def _is_vast(facts: Facts, repair: Repair) -> bool:
     return tensor.size > MOST_EXPANDED and tensor.expanded
 
 
-def _obstacle(facts: Facts, finding: Finding, proof: Proof) -> str:
+def _is_slight(repair: Repair) -> bool:
+    return isinstance(repair.action, Rescale) and 1 / USUAL < repair.action.factor < USUAL
+
+
+def _only_scales_output(facts: Facts, repair: Repair) -> bool:
+    """Whether a factor on this layer passes through all that follows, as in a chain of ReLUs."""
+    layer = facts.layer_named.get(repair.tensor)
+    chain = not facts.rebuilt or facts.hints.structure is Structure.CHAIN
+    return bool(chain and layer and not (layer.ahead.bypassed or layer.activation.bounded))
+
+
+def _obstacle(case: Case, finding: Finding, proof: Proof) -> str:
     """Why the finding cannot be repaired, if it cannot."""
+    facts = case.facts
     if finding.unfixable:
         return finding.unfixable
     if any(_is_vast(facts, repair) for repair in finding.repairs):
         return VAST
     if not any(on_stored(facts, finding.repairs)):
         return "no change to the weights mends it"
+    # A network that trains as it is may have done so, without a trace in normal draws.
+    slight = not proof.is_firm and all(map(_is_slight, finding.repairs))
+    harmless = all(_only_scales_output(facts, repair) for repair in finding.repairs)
+    if slight and not (harmless or proof.is_granted(finding.tensors) or case.faults):
+        return UNSURE
     obstacles = [proof.obstacle(repair.tensor) for repair in finding.repairs]
     return obstacles[0] if all(obstacles) else ""
 
@@ -118,17 +138,17 @@ def _repair_findings(
     """Returns the facts of the result."""
     tried: set[tuple[str, str]] = set()
     while True:
-        failing = _failing(facts := audit(), settings)
+        failing, case = _failing(facts := audit(), settings), Case(facts, settings)
         repairs = [
             (repair, finding.rule)
             for finding in failing
-            if not _obstacle(facts, finding, proof)
+            if not _obstacle(case, finding, proof)
             for repair in finding.repairs
             if not proof.obstacle(repair.tensor) and (repair.tensor, finding.rule) not in tried
         ]
         if not repairs or not rounds:
             usual = "the repair does not remove it"
-            plan.left = [x._replace(unfixable=_obstacle(facts, x, proof) or usual) for x in failing]
+            plan.left = [x._replace(unfixable=_obstacle(case, x, proof) or usual) for x in failing]
             return facts
         drawn, rules = zip(*repairs, strict=True)
         plan.apply(facts, zip(without_drift(facts, drawn), rules, strict=True))

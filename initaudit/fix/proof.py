@@ -2,11 +2,12 @@
 
 from collections.abc import Collection
 
+from initaudit.analysis.alignment import scores
 from initaudit.analysis.declared import declared_states
 from initaudit.analysis.evidence import Evidence, read_vector, sharp_edge, unlike_a_draw
 from initaudit.analysis.facts import Facts
-from initaudit.analysis.layers import Kind, Layer, Role, State
-from initaudit.statistics.distribution import Distribution
+from initaudit.analysis.layers import Kind, Layer, Role, State, VectorRole
+from initaudit.statistics.distribution import Distribution, irregularity
 
 TRAINED = "the tensors are trained; --reinit draws them anew"
 UNSURE = "the tensors may be trained; --fresh says that they are not"
@@ -15,6 +16,8 @@ _ENDS = (Role.HEAD, Role.ADAPTER)
 MOST_LEVELS = 256
 #: A draw has no exact zeros but for a padding row, so this share of them is pruning.
 PRUNED_SHARE = 0.05
+#: Only the head gets this stricter test, so about one fresh model in a thousand fails it.
+HEAD_SIGMAS = 3.5
 
 
 def _is_continuous(layer: Layer) -> bool:
@@ -47,8 +50,23 @@ class Proof:
         as_made = bool(found) and Evidence.OTHER not in found
         #: Whether something that training would have moved shows that none took place.
         self._untouched = facts.state is State.FRESH and (sharp or as_made)
+        gains = (self._evidence[v.name] for v in vectors if v.role is VectorRole.GAIN)
+        #: Biases alone show less: a layer may be trained without its bias.
+        self.is_firm = sharp or Evidence.EXACT in gains
         self._doubts = {name: self._doubt(name) for name in facts.tensors}
-        self._feeds = self._dependents()
+        self._feeds, self._fed = self._dependents(), self._upstream()
+
+    def _may_be_fitted(self, head: Layer) -> bool:
+        """A head is often trained alone, which leaves the rest of the model as it was drawn."""
+        facts, own = self._facts, {self._evidence.get(name) for name in head.biases}
+        others = {found for name, found in self._evidence.items() if name not in head.biases}
+        if Evidence.OTHER in own and others == {Evidence.EXACT}:
+            return True
+        # Compression wipes out the traces of training in the body, and so every witness.
+        if not self._untouched and any(x.state is State.STRUCTURED for x in facts.layers):
+            return True
+        lined_up = scores(facts.layers, facts.placement)[:1] if head is facts.layers[-1] else []
+        return max([irregularity(head.part_stats[0]), *map(abs, lined_up)]) > HEAD_SIGMAS
 
     def _is_proven(self, layer: Layer) -> bool:
         if layer.state in (State.CORRUPT, State.CONSTANT):
@@ -57,6 +75,9 @@ class Proof:
         if layer.role is Role.ADAPTER and self._facts.state is not State.FRESH:
             after = self._facts.next_layers(layer.node or 0) if layer.ahead.ends is None else []
             return bool(after) and all(second.stats.zero for second in after)
+        random_head = layer.role is Role.HEAD and layer.distribution is Distribution.RANDOM
+        if random_head and not sharp_edge(layer) and self._may_be_fitted(layer):
+            return False
         if _is_a_draw(layer):
             return True
         # Quantized codes fill the range of their type, and no weight comes near its end.
@@ -100,6 +121,28 @@ class Proof:
                     feeds.setdefault(source, feeds[index])
         return feeds
 
+    def _upstream(self) -> dict[int, str]:
+        """For each node, a tensor before it that may have been trained through it."""
+        fed = {
+            layer.node: layer.name
+            for layer in self._facts.layers
+            if layer.node is not None and layer.kind is not Kind.EMBEDDING
+            if self._doubts[layer.name] and layer.name not in self._kept
+            if layer.state is not State.STRUCTURED
+        }
+        vectors = self._facts.vectors.values()
+        fed |= {
+            v.node: v.name for v in vectors if v.state is State.UNKNOWN and self._doubts[v.name]
+        }
+        for index, node in enumerate(self._facts.topology.nodes):
+            if source := next((fed[i] for i in node.inputs if i in fed), None):
+                fed.setdefault(index, source)
+        return fed
+
+    def is_granted(self, names: Collection[str]) -> bool:
+        """Whether the user's word covers them all."""
+        return self._granted.issuperset(names)
+
     def obstacle(self, name: str) -> str:
         """Why the tensor must stay as it is, with the option that settles it; else empty."""
         facts = self._facts
@@ -114,6 +157,13 @@ class Proof:
                     "--reinit changes them all the same"
                 )
         layer = vector.layer if vector else facts.layer_named.get(name)
+        # A new head or adapter is usual on layers that are known to be trained.
+        is_new = layer and layer.role in _ENDS and facts.state is State.MIXED
+        if layer and layer.fresh and not is_new and layer.node in self._fed:
+            return (
+                f"{self._fed[layer.node]} may have been trained through these values; --fresh or "
+                "--pretrained says that it was not"
+            )
         placed = (vector or (layer and layer.node is not None)) and not facts.rebuilt
         # In a partly trained model whose graph is not known, only these surely feed nothing.
         known = facts.state is State.FRESH or placed or (layer and layer.role in _ENDS)

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -115,6 +115,7 @@ def private_draws(devices: set[torch.device]) -> Iterator[None]:
     with ExitStack() as stack:
         if threading.active_count() == 1:  # then even a model that sets the seed can be undone
             stack.enter_context(kept_random_state(devices))
+        _divert(torch, SimpleNamespace(manual_seed=torch.Generator().manual_seed), stack)
         _divert(random, random.Random(0), stack)
         _divert(np.random, np.random.RandomState(0), stack)
         yield

@@ -8,6 +8,9 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+#: An untrained classifier of ten digits scores up to this by luck, and has nothing to lose.
+CHANCE = 0.2
+
 
 @cache
 def digits():

@@ -69,7 +69,7 @@ def test_a_report_that_does_not_fit_leaves_the_old_one(folder):
     assert (Path("report").read_text(), set(folder.iterdir())) == ("old", before)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_ctrl_c_or_a_cancelled_job_while_values_are_read(number):
     scene = f"""
 import os
@@ -81,6 +81,7 @@ def interrupted(*arguments):
     return chunks(*arguments)
 StoredTensor.chunks = interrupted
 import signal; signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 """
     ran = run("he.safetensors", command=patched(scene))
     assert (ran.returncode, ran.stdout, ran.stderr) == (130, "", "initaudit: interrupted\n")

@@ -49,3 +49,12 @@ def mlp(depth=3, width=16, activation=nn.ReLU, **linear):
     torch.manual_seed(0)
     hidden = [m for _ in range(depth) for m in (nn.Linear(width, width, **linear), activation())]
     return nn.Sequential(*hidden, nn.Linear(width, 5, **linear))
+
+
+def chain(depth, gain, width=48):
+    """A ReLU network with normal weights of this gain, zero biases and ten outputs."""
+    layers = [nn.Linear(width, width if index < depth - 1 else 10) for index in range(depth)]
+    for layer in layers:
+        nn.init.normal_(layer.weight, std=gain / width**0.5)
+        nn.init.zeros_(layer.bias)
+    return nn.Sequential(*(part for layer in layers for part in (layer, nn.ReLU())))[:-1]

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -12,6 +13,9 @@ from initaudit.errors import ModelCodeError
 from initaudit.model.tensor import ArrayTensor
 from initaudit.probe.live import read_module
 from tests.probe.helpers import by_module, mlp
+
+#: A run copies what its hooks close over, but no globals.
+DURING = []
 
 
 class Unruly(nn.Module):
@@ -114,3 +118,36 @@ def test_a_diffusers_config_survives():
     before = dict(module.config)
     read_module(module, (torch.randn(2, 3, 16, 16),), probe=True)
     assert dict(module.config) == before
+
+
+def test_a_cache_among_the_inputs_stays_empty():
+    from transformers import DynamicCache, LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+    module = LlamaForCausalLM(LlamaConfig(vocab_size=50, num_hidden_layers=1, **sizes))
+    inputs = {"input_ids": torch.randint(50, (2, 8)), "past_key_values": DynamicCache()}
+    assert read_module(module, inputs, probe=True).graph
+    assert inputs["past_key_values"].get_seq_length() == 0
+
+
+def test_two_threads_audit_one_module_and_its_optimizer_still_moves_it():
+    module, x = mlp(), torch.randn(8, 16)
+    optimizer, before = torch.optim.SGD(module.parameters(), 0.1), module[0].weight.clone()
+    with ThreadPoolExecutor(2) as pool:
+        models = list(pool.map(lambda _: read_module(module, (x,), probe=True), range(8)))
+    assert all(model.measurements == models[0].measurements for model in models)
+    module(x).sum().backward()
+    optimizer.step()
+    assert not module[0].weight.equal(before)
+
+
+@pytest.mark.parametrize("draw", [random.random, np.random.rand, lambda: torch.rand(1).item()])
+def test_what_another_thread_draws_meanwhile_is_not_drawn_again(draw):
+    module, drawn = nn.Sequential(mlp(), nn.Dropout()), []
+    with ThreadPoolExecutor(1) as other:
+        other.submit(int).result()
+        DURING.append(lambda: drawn.append(other.submit(draw).result()))
+        module.register_forward_pre_hook(lambda *_: DURING[-1]())
+        read_module(module, (torch.randn(8, 16),))
+    assert drawn
+    assert draw() not in drawn
