@@ -1,12 +1,14 @@
 """What a repair may change: what is provably fresh or corrupt, and feeds nothing trained."""
 
 from collections.abc import Collection
+from math import inf
 
 from initaudit.analysis.alignment import scores
 from initaudit.analysis.declared import declared_states
 from initaudit.analysis.evidence import Evidence, read_vector, sharp_edge, unlike_a_draw
 from initaudit.analysis.facts import Facts
 from initaudit.analysis.layers import Kind, Layer, Role, State, VectorRole
+from initaudit.diagnosis.suspects import GROSS
 from initaudit.statistics.distribution import Distribution, irregularity
 
 TRAINED = "the tensors are trained; --reinit draws them anew"
@@ -64,6 +66,9 @@ class Proof:
             return True
         # Compression wipes out the traces of training in the body, and so every witness.
         if not self._untouched and any(x.state is State.STRUCTURED for x in facts.layers):
+            return True
+        # A least-squares fit to weak features makes a head vastly larger than any layer before it.
+        if head.gain > GROSS**2 * max((x.gain for x in facts.layers if x is not head), default=inf):
             return True
         lined_up = scores(facts.layers, facts.placement)[:1] if head is facts.layers[-1] else []
         return max([irregularity(head.part_stats[0]), *map(abs, lined_up)]) > HEAD_SIGMAS
