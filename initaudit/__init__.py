@@ -9,13 +9,15 @@ from initaudit.errors import InitauditError
 from initaudit.version import __version__
 
 if TYPE_CHECKING:
-    from initaudit.api import Report, audit, reinitialize
+    from initaudit.api import Report, audit, record, reinitialize
     from initaudit.training.monitor import Monitor
 
-__all__ = ["InitauditError", "Monitor", "Report", "__version__", "audit", "reinitialize"]
+__all__ = ["InitauditError", "Monitor", "Report", "__version__", "audit", "record", "reinitialize"]
 
 # Loaded on first use: the command must set up BLAS before anything imports NumPy.
-_HOMES = {"Monitor": "training.monitor", "Report": "api", "audit": "api", "reinitialize": "api"}
+_HOMES = {"Monitor": "training.monitor"} | dict.fromkeys(
+    ("Report", "audit", "record", "reinitialize"), "api"
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -5,13 +5,16 @@ from __future__ import annotations
 import importlib
 import os
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from initaudit.auditor import Auditor, FixRequest
 from initaudit.errors import UsageError
 from initaudit.lint.result import LayerSummary
+from initaudit.model.record import Location
 from initaudit.probe.distributed import collectively
+from initaudit.probe.extras import require
 from initaudit.repair.actions import Change
 from initaudit.report import MODULES, json_report, wording
 from initaudit.report.outcome import Outcome, Run
@@ -35,6 +38,8 @@ class Finding(NamedTuple):
     tensors: tuple[str, ...]
     message: str
     suggestion: str
+    #: The ``path`` and ``line`` of the source that causes it, where that is known.
+    locations: tuple[Location, ...] = ()
 
 
 class Report:
@@ -52,7 +57,9 @@ class Report:
     def findings(self) -> list[Finding]:
         """The most severe first."""
         return [
-            Finding(one.rule, str(one.severity), one.tensors, one.message, one.suggestion)
+            Finding(
+                one.rule, str(one.severity), one.tensors, one.message, one.suggestion, one.locations
+            )
             for one in self.outcome.result.findings
         ]
 
@@ -129,6 +136,8 @@ def audit(
 ) -> Report:
     """Audit a model file or folder, a torch module, or a state dict. Nothing is changed.
 
+    A class or function that returns a module is called, and its writes are recorded.
+
     ``example_inputs`` is a tuple of arguments or a dict of keyword arguments. It serves to trace
     a module's graph; with ``probe`` the model is also run on it, on ``device``. ``compare`` is an
     earlier state of the model, of any of the same kinds. ``details`` adds histograms and spectra
@@ -147,6 +156,14 @@ def audit(
     subject = Subject.of(model)._replace(example_inputs=example_inputs, probe=probe, device=device)
     earlier = [] if compare is None else [Subject.of(compare)]
     return _report(work, subject, *earlier)
+
+
+def record() -> AbstractContextManager[None]:
+    """Record what this thread writes to tensors, for a later ``audit`` of the model."""
+    require("torch", "recording")
+    from initaudit.probe.recording.recorder import recording
+
+    return recording()
 
 
 def reinitialize(

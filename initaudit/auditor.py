@@ -79,6 +79,8 @@ class Auditor:
     def fix(self, subject: Subject, request: FixRequest) -> Outcome:
         """Repair a copy of a file, or a module in place, and audit the result."""
         settings = self.settings(subject)
+        if not (request.dry_run or subject.path or subject.is_module):
+            raise UsageError(f"{subject.key} holds no weights to copy; --export-plan gives code")
         loaded = self._load(subject)
         destination = None if request.dry_run else self._destination(loaded, request)
         memory = Memory(subject.scanner, self._progress)
@@ -137,7 +139,7 @@ class Auditor:
         if self._accepts:
             # Notes are left out, so that one which grows worse is seen.
             failing = [one for one in judgement.findings if one.severity >= settings.fail_on]
-            kind = None if subject.path else type(loaded.module).__name__
+            kind = None if subject.path or subject.config else type(loaded.module).__name__
             self._accepts.accept(subject.key, failing, kind)
         new, known = accepted.split(judgement.findings, self._accepted(subject))
         # What a known finding explains stays out of sight, unless it fails by itself.

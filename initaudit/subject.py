@@ -8,12 +8,14 @@ from collections.abc import Mapping
 from contextlib import chdir
 from dataclasses import replace
 from pathlib import Path
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from initaudit import formats
 from initaudit.errors import UsageError
 from initaudit.model.network import Model
 from initaudit.model.tensor import Tensor
+from initaudit.probe.code_names import config_at, parse
 from initaudit.probe.extras import require
 from initaudit.statistics.scan import Scanner, scan
 
@@ -25,9 +27,9 @@ class Subject(NamedTuple):
     """A file, code that builds a model, both of these, or something that is already in memory."""
 
     path: Path | None = None
-    #: ``MODULE:CALLABLE``.
+    #: ``MODULE:CALLABLE``, or the path of a config.
     code: str | None = None
-    #: A module or a state dict.
+    #: A module, a state dict, or a callable that returns a module.
     live: Any = None
     example_inputs: Any = None
     probe: bool = False
@@ -36,20 +38,39 @@ class Subject(NamedTuple):
     folder: Path = Path()
     #: The processes that hold ``live`` between them, if it is distributed.
     ranks: Ranks | None = None
+    #: Arguments of ``code``, or settings of its config, that a sweep changes.
+    changes: Mapping[str, Any] = MappingProxyType({})
 
     @classmethod
     def of(cls, model: Any) -> Subject:
         if isinstance(model, str | os.PathLike):
-            return cls(path=Path(model).expanduser())
-        if isinstance(model, Mapping) or hasattr(model, "named_parameters"):
+            return cls().at(Path(model).expanduser())
+        if isinstance(model, Mapping) or hasattr(model, "named_parameters") or callable(model):
             return cls(live=model)
         raise UsageError(
-            f"expected a path, a torch module or a state dict, not a {type(model).__name__}"
+            "expected a path, a torch module, a state dict or a function that builds a module, "
+            f"not a {type(model).__name__}"
         )
+
+    def at(self, path: Path) -> Subject:
+        """With these weights or, if the path is a config, with the model that it describes."""
+        config = None if self.code else config_at(path)
+        return self._replace(code=str(config)) if config else self._replace(path=path)
+
+    @property
+    def is_builder(self) -> bool:
+        is_class = isinstance(self.live, type)
+        return is_class or (callable(self.live) and not hasattr(self.live, "named_parameters"))
 
     @property
     def is_module(self) -> bool:
-        return self.live is not None and not isinstance(self.live, Mapping)
+        return self.live is not None and not (isinstance(self.live, Mapping) or self.is_builder)
+
+    @property
+    def config(self) -> Path | None:
+        if not self.code or not self.code.lower().endswith(".json"):
+            return None
+        return self.folder / Path(self.code).expanduser()
 
     @property
     def scanner(self) -> Scanner:
@@ -58,7 +79,8 @@ class Subject(NamedTuple):
     @property
     def key(self) -> Path | str:
         """What names it in a baseline."""
-        return self.path or self.code or type(self.live).__name__
+        named = getattr(self.live, "func", self.live) if self.is_builder else type(self.live)
+        return self.path or self.code or getattr(named, "__name__", type(named).__name__)
 
 
 class Loaded:
@@ -71,24 +93,51 @@ class Loaded:
         self.stored = formats.read(path) if path else None
         #: Every file that was read, the weights first.
         self.files = list(self.stored.files) if self.stored else []
-        self.model = self._build(subject.code) if subject.code else self._read(subject.probe, {})
+        self.model = (
+            self._build() if subject.code or subject.is_builder else self._read(subject.probe, {})
+        )
         if not (self.stored or self.model.tensors or self.model.unread):
             advice = "; of a checkpoint, pass the entry with the weights" * (not subject.is_module)
             raise UsageError(f"{self.model.path} holds no floating-point torch tensors{advice}")
 
-    def _build(self, code: str) -> Model:
-        from initaudit.probe.user_code import build_model
+    def _construct(self) -> Any:
+        require("torch", "building a model")
+        from initaudit.probe.recording.building import build_fitting, build_real
+        from initaudit.probe.user_code import builder_of
 
-        with chdir(self.subject.folder):
-            self.module, notes = build_model(code, self.stored)
-        name = code.rpartition(":")[0].strip()
-        source = getattr(sys.modules.get(name), "__file__", None) or self.subject.folder / name
-        self.files.append(str(source))
-        model = self._read(self.subject.probe, {})
-        model.path = str(self.subject.key)
+        subject, real = self.subject, bool(self.stored or self.subject.probe)
+        if subject.config:
+            from initaudit.probe.configs import build_from_config
+
+            self.files.append(str(subject.config))
+            return build_from_config(subject.config, subject.changes, real)
+        construct = build_real if real else build_fitting
+        if not subject.code:
+            return construct(subject.live, str(subject.key))
+        with chdir(subject.folder):
+            module = construct(builder_of(subject.code, subject.changes), subject.code)
+        name = parse(subject.code).module
+        self.files.append(
+            str(getattr(sys.modules.get(name), "__file__", None) or subject.folder / name)
+        )
+        return module
+
+    def _build(self) -> Model:
+        subject, self.module, notes = self.subject, self._construct(), []
+        if self.stored:
+            from initaudit.probe.user_code import load
+
+            notes = load(self.module, self.stored, str(subject.code))
+        model = self._read(subject.probe, {})
+        changed = ", ".join(f"{name}={value!r}" for name, value in subject.changes.items())
+        model.path = f"{subject.key}" + f" with {changed}" * bool(changed)
         model.notes += notes
         if self.stored:
             model.steps, model.extras = self.stored.steps, self.stored.extras
+        if subject.config and model.record:
+            from initaudit.probe.configs import with_settings
+
+            model.record = with_settings(model.record, subject.config)
         return model
 
     def file_keys(self) -> dict[str, str]:
@@ -114,13 +163,16 @@ class Loaded:
         else:
             ran = self._read(True, replacements)
         own = self.model
-        return replace(ran, path=own.path, steps=own.steps, extras=own.extras, notes=own.notes)
+        record = own.record and own.record.without(replacements)
+        return replace(
+            ran, record=record, path=own.path, steps=own.steps, extras=own.extras, notes=own.notes
+        )
 
     def _read(self, probe: bool, replacements: Mapping[str, Tensor]) -> Model:
         inputs, device = self.subject.example_inputs, self.subject.device
         if self.subject.ranks:
             return self.subject.ranks.read(probe, device, replacements)
-        if self.subject.code or self.subject.is_module:
+        if hasattr(self.module, "named_parameters"):
             from initaudit.probe.live import read_module
 
             return read_module(self.module, inputs, probe, device, replacements)

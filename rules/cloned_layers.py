@@ -5,6 +5,9 @@
 Fresh weights with equal values in layers or experts that are meant to differ. Tied weights, copies
 of trained weights, and a mirrored subtree such as a moving average or a target network pass.
 
+A [recorded build](../code.md) also shows layers of other shapes or scales that were drawn from one
+state of a generator, as when the seed is set anew for each.
+
 ## Why it matters
 
 `copy.deepcopy` and `nn.TransformerEncoder` copy a layer's values with it. Equal layers push the
@@ -45,9 +48,23 @@ def _place(name: str) -> str:
     return re.sub(r"\d+", "", name).rpartition(".")[0].rpartition(".")[0]
 
 
+def _reseeded(audit: Audit) -> dict[Layer, Layer]:
+    """Each layer with the first that was drawn from the same state, unless it only mirrors that."""
+    groups: dict[object, dict[object, Layer]] = {}
+    for layer in audit.layers():
+        if (written := audit.facts.written(layer.name)) and written.state:
+            groups.setdefault(written.state, {}).setdefault(layer.tensor.identity, layer)
+    return {
+        layer: first
+        for first, *others in (group.values() for group in groups.values())
+        for layer in others
+        if layer.tensor.size != first.tensor.size or _place(layer.name) == _place(first.name)
+    }
+
+
 def check(audit: Audit) -> Outcomes:
     first: dict[object, tuple[Layer, int]] = {}
-    clones: dict[Layer, Layer] = {}
+    clones = _reseeded(audit)
     for layer in audit.layers():
         for index, matrix in enumerate(layer.matrices if layer.tensor.size >= SMALLEST else ()):
             original, part = first.setdefault(

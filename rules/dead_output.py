@@ -38,6 +38,7 @@ from initaudit.lint.rule import ERROR, SYMPTOM, Audit, Outcomes
 from initaudit.model import ops
 
 EXPLAINS = SYMPTOM
+NEEDS_VALUES = True
 #: A layer is taken for the cause if this share of its units is off for every input.
 ALL_OFF = 0.99
 

@@ -40,6 +40,7 @@ from initaudit.statistics.distribution import Distribution
 from initaudit.statistics.spectrum import Spectrum
 
 EXPLAINS = PATTERN
+NEEDS_VALUES = True
 THRESHOLDS = {"share": ranks.LOW_SHARE}
 #: These lower the rank too, and have rules of their own.
 _LOW_AS_A_RESULT = (Distribution.REPEATED, Distribution.SHIFTED, Distribution.OUTLIERS)

@@ -41,6 +41,8 @@ from initaudit.lint.rule import ERROR, Audit, Outcomes, count
 from initaudit.model.measurements import Origin
 from initaudit.statistics.summary import Stats
 
+NEEDS_VALUES = True
+
 
 def _counted(found: Collection[Stats]) -> str:
     nans, infinities = sum(x.nans for x in found), sum(x.infinities for x in found)

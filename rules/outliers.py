@@ -37,6 +37,7 @@ from initaudit.repair.actions import Normal, Repair
 from initaudit.statistics.distribution import Distribution
 
 EXPLAINS = PATTERN
+NEEDS_VALUES = True
 #: Sampling in float32 hits a truncation bound about once in ten million values, which is harmless.
 THRESHOLDS = {"power_share": 0.1, "values": 4}
 

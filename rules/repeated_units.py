@@ -37,6 +37,7 @@ from initaudit.model import ops
 from initaudit.statistics.distribution import Distribution
 
 EXPLAINS = PATTERN
+NEEDS_VALUES = True
 THRESHOLDS = {"error_distinct_share": 0.02}
 
 

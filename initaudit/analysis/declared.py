@@ -3,9 +3,12 @@
 from collections.abc import Collection, Mapping
 
 from initaudit.analysis.layers import State
+from initaudit.analysis.reparametrized import Reparametrized
 from initaudit.errors import UsageError
 from initaudit.model.hints import Hints, T, matches
 from initaudit.model.network import Model
+from initaudit.model.record import Provenance, Written
+from initaudit.model.tensor import Tensor
 
 
 def covered(model: Model, names: Collection[str], glob: str) -> list[str]:
@@ -31,6 +34,20 @@ def under_own_keys(model: Model, hints: Hints) -> Hints:
         return tuple(renamed)
 
     return hints._replace(activations=extended(hints.activations), gains=extended(hints.gains))
+
+
+def written(model: Model, tensors: Mapping[str, Tensor], name: str) -> Written | None:
+    """What the record says of a tensor or, of a reparametrized one, of its direction."""
+    tensor = tensors.get(name)
+    key = tensor.key if isinstance(tensor, Reparametrized) else name
+    return model.record.tensors.get(key) if model.record else None
+
+
+def recorded_states(model: Model, tensors: Mapping[str, Tensor]) -> dict[str, State]:
+    """What was drawn is fresh. What was loaded may be either, so its values decide."""
+    found = {name: written(model, tensors, name) for name in tensors if model.record}
+    initial = (Provenance.DRAWN, Provenance.UNWRITTEN)
+    return {name: State.FRESH for name, one in found.items() if one and one.provenance in initial}
 
 
 def declared_states(model: Model, names: Collection[str], hints: Hints) -> Mapping[str, State]:

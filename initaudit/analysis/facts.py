@@ -4,10 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from initaudit.analysis.declared import written
 from initaudit.analysis.layers import Attention, Layer, Role, State, Vector
 from initaudit.analysis.placement import Placement
 from initaudit.analysis.propagation import Flow
 from initaudit.analysis.propagation.moments import Moments
+from initaudit.analysis.reparametrized import Reparametrized
 from initaudit.analysis.topology import Topology
 from initaudit.model import ops
 from initaudit.model.guesses import Guesses
@@ -15,6 +17,7 @@ from initaudit.model.hints import Hints
 from initaudit.model.measurements import Measured
 from initaudit.model.network import Model
 from initaudit.model.ops import Source
+from initaudit.model.record import Written
 from initaudit.model.tensor import Tensor
 from initaudit.statistics.memory import Memory
 from initaudit.statistics.summary import Stats
@@ -99,6 +102,19 @@ class Facts:
         if trainable is None:
             return name.endswith(("weight", "bias")) and self.stats[name].sample.distinct > 2
         return trainable
+
+    def written(self, name: str) -> Written | None:
+        """How a tensor came by its values, if that was recorded."""
+        return written(self.model, self.tensors, name)
+
+    def name_of(self, key: str) -> str:
+        """The name for a stored key, which may be one part of a reparametrized weight."""
+        return self._folded.get(key, key)
+
+    @cached_property
+    def _folded(self) -> dict[str, str]:
+        folded = {n: x for n, x in self.tensors.items() if isinstance(x, Reparametrized)}
+        return {key: name for name, x in folded.items() for key in (x.key, *x.others)}
 
     def is_fresh(self, name: str) -> bool:
         """Whether this tensor is judged as an initialization."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from initaudit.analysis import ranks
 from initaudit.analysis.activations import Elementwise, named
-from initaudit.analysis.declared import declared_states, under_own_keys
+from initaudit.analysis.declared import declared_states, recorded_states, under_own_keys
 from initaudit.analysis.facts import Facts
 from initaudit.analysis.layers import INITIAL, Layer, Place, State, Vector, Weights
 from initaudit.analysis.lowering import lower
@@ -91,6 +91,11 @@ def _with_spectra(layers: list[Weights], memory: Memory, budget: float) -> list[
     ]
 
 
+def _scheme(model: Model, layer: Weights) -> str | None:
+    recorded = model.record and model.record.tensors.get(layer.name)
+    return closest_scheme(layer, recorded.law if recorded else None)
+
+
 def analyse(
     model: Model,
     hints: Hints = Hints(),  # noqa: B008
@@ -99,7 +104,7 @@ def analyse(
 ) -> Facts:
     """``overturned`` is a guess about a rebuilt graph that is to be made the other way."""
     memory, tensors, guesses = memory or Memory(), fold(model.tensors), Guesses(overturned)
-    declared = declared_states(model, tensors, hints)
+    declared = {**recorded_states(model, tensors), **declared_states(model, tensors, hints)}
     placement, measured = place(model, tensors, under_own_keys(model, hints), guesses)
 
     placed = {layer.name for layer in placement.places}
@@ -122,7 +127,7 @@ def analyse(
     trained = {x.tensor.identity for x in weights if judged[x] is State.TRAINED}
     states = [State.TRAINED if x.tensor.identity in trained else judged[x] for x in weights]
     layers = [
-        Layer(**vars(x), state=state, scheme=closest_scheme(x) if state in INITIAL else None)
+        Layer(**vars(x), state=state, scheme=_scheme(model, x) if state in INITIAL else None)
         for x, state in zip(weights, states, strict=True)
     ]
     state = training.of_model(states)

@@ -3,6 +3,7 @@
 import math
 
 from initaudit.analysis.layers import Kind, Place, Role, Weights
+from initaudit.model.record import Law
 from initaudit.statistics.distribution import Distribution
 
 #: Schemes that a recipe can name.
@@ -14,6 +15,8 @@ COMMON_STDS = (0.02, 0.01, 1.0, 0.1, 0.05, 0.001)
 UNIFORM_KURTOSIS = 2.1
 #: ELU lies above this gain at 1.28. Softplus and SELU, which LeCun's scale suits, lie below it.
 RECTIFYING_GAIN = 1.15
+#: A recorded std is as exact as that of a sample of this size.
+EXACT_SIZE = 1 << 20
 RELU_GAIN = math.sqrt(2)
 
 
@@ -84,9 +87,12 @@ def suitable_stds(layer: Weights) -> list[float]:
     return [unit * gain * mode for gain in gains.get(layer.activation.name, (1,)) for mode in modes]
 
 
-def closest_scheme(layer: Weights) -> str | None:
-    """The known scheme that explains a fresh layer's std, if one does."""
+def closest_scheme(layer: Weights, law: Law | None = None) -> str | None:
+    """The known scheme that explains a fresh layer's std, or its recorded law, if one does."""
     stats = layer.stats
+    if law:
+        sample = stats.sample._replace(kurtosis=law.kurtosis)
+        stats = stats._replace(size=EXACT_SIZE, mean=law.mean, std=law.std, sample=sample)
     if layer.distribution is Distribution.ORTHOGONAL:
         return "orthogonal"
     if not stats.std or abs(stats.mean) > stats.std:

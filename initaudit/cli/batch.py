@@ -13,6 +13,8 @@ from initaudit.auditor import Auditor, FixRequest
 from initaudit.cli import outputs, terminal
 from initaudit.cli.options import Flags
 from initaudit.errors import InitauditError, ModelCodeError, NotAModelError, ReadError, UsageError
+from initaudit.lint.scaling import sweep_of
+from initaudit.probe.code_names import config_at, parse_sweep
 from initaudit.report.outcome import Failure, Outcome, Run
 from initaudit.settings.files import Projects, absolute
 from initaudit.settings.tables import parse_arguments
@@ -82,6 +84,10 @@ class Batch:
         """Audit, write every output, and return the exit status."""
         flags = self._flags
         subjects = self._declared() if flags.declared_models else self._named()
+        argument, values = parse_sweep(flags.sweep) if flags.sweep else ("", [])
+        if values and (len(subjects) != 1 or subjects[0].path):
+            raise UsageError("--sweep builds one model: give --model or a config, and no weights")
+        subjects = [subjects[0]._replace(changes={argument: x}) for x in values] or subjects
         if len(subjects) > 1 and (flags.fix_output or flags.export_plan):
             raise UsageError(f"--fix-output and --export-plan take one model, not {len(subjects)}")
         for subject in subjects:
@@ -98,6 +104,8 @@ class Batch:
         if flags.export_plan and outcomes and outcomes[0].fix:
             outputs.write_text(flags.export_plan, outcomes[0].fix.code)
         run = Run(outcomes, self._failures)
+        if values and not self._failures:
+            run = run._replace(sweep=sweep_of(argument, values, [one.result for one in outcomes]))
         outputs.write_report(run, flags)
         return run.status
 
@@ -126,7 +134,7 @@ class Batch:
         shared = Subject(None, flags.model, None, _inputs(flags.inputs), flags.probe, flags.device)
         if not flags.paths:
             return [shared]
-        folders = [path for path in flags.paths if os.path.isdir(path)]  # noqa: PTH112
+        folders = [x for x in flags.paths if os.path.isdir(x) and not config_at(x)]  # noqa: PTH112
         named = formats.find_models(path for path in flags.paths if path not in folders)
         models = {
             absolute(one): one for one in (self._kept(named) if flags.skip_non_models else named)
@@ -138,7 +146,7 @@ class Batch:
             for model in found:
                 if models.setdefault(absolute(model), model) is model and model != folder:
                     self._found_in[model] = folder
-        return [shared._replace(path=path) for path in models.values()]
+        return [shared.at(path) for path in models.values()]
 
     def _kept(self, models: list[Path]) -> list[Path]:
         return [model for model in models if not self._projects.nearest(model).excludes(model)]

@@ -17,6 +17,7 @@ class Flags(NamedTuple):
     fresh: tuple[str, ...]
     pretrained: tuple[str, ...]
     model: str | None
+    sweep: str | None
     declared_models: bool
     inputs: tuple[str, ...]
     probe: bool
@@ -73,6 +74,10 @@ class Flags(NamedTuple):
                 self.repairs and not self.paths,
                 "--fix copies a file, but no PATH is given; --export-plan gives it as code",
             ),
+            (
+                self.sweep and (self.plans or self.declared_models or self.compare),
+                "--sweep cannot go with a repair, --compare or --declared-models",
+            ),
             (self.device and not runs, "--device needs --probe"),
             (self.plans and self.write_baseline, "--write-baseline cannot go with a repair"),
             (self.config and self.isolated, "--config and --isolated contradict each other"),
@@ -103,8 +108,9 @@ def _path(typed: str) -> Path:
 
 _HELP = """Audit the weight initialization of models.
 
-A PATH is a PyTorch, safetensors or ONNX file, a sharded model's folder or index, or a folder to
-search. The exit status is 0 if every model passed, 1 if one has a finding at or above --fail-on,
+A PATH is a PyTorch, safetensors or ONNX file, a sharded model's folder or index, a config.json
+of transformers or diffusers, or a folder to search. The exit status is 0 if every model passed, 1
+if one has a finding at or above --fail-on,
 and 2 for a usage error or a model that could not be audited."""
 
 
@@ -121,6 +127,7 @@ def command() -> click.Command:
             multiple=True,
         ),
         _value("--model", "MODULE:CALLABLE", "Code that builds the model; a PATH has its weights."),
+        _value("--sweep", "NAME=V1,V2,...", "Build it at each size, and show how it scales."),
         _flag("--declared-models", "Build and audit the models that the settings name."),
         _value(
             "--input inputs",

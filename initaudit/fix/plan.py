@@ -26,9 +26,9 @@ from initaudit.model.hints import Structure
 from initaudit.model.network import Model
 from initaudit.model.tensor import Tensor
 from initaudit.repair.actions import Change, Repair, Rescale
-from initaudit.repair.source import as_function
+from initaudit.repair.export import as_function
 from initaudit.repair.stored import on_stored
-from initaudit.repair.tensor import Repaired, Seed
+from initaudit.repair.tensor import Seed, repaired
 from initaudit.statistics.memory import Memory
 
 #: One fault can hide another, so the copy is audited and repaired up to this often.
@@ -43,8 +43,8 @@ Run = Callable[[Mapping[str, Tensor]], Model]
 class Plan:
     """``replacements`` are lazy, and keyed as the model's tensors. ``left`` is what stays wrong."""
 
-    def __init__(self, model: Model, seed: int) -> None:
-        self._model, self._seed = model, seed
+    def __init__(self, model: Model, seed: int, scheme: str = "auto") -> None:
+        self._model, self._seed, self._scheme = model, seed, scheme
         self._applied: list[tuple[Facts, list[Repair]]] = []
         self._counts: dict[str, int] = {}
         self.changes: list[Change] = []
@@ -60,8 +60,14 @@ class Plan:
         diverged = self._model.diverged and [
             n for n in self._model.diverged if n not in self.replacements
         ]
+        record = self._model.record and self._model.record.without(self.replacements)
         return replace(
-            self._model, tensors=tensors, measurements=None, observed=None, diverged=diverged
+            self._model,
+            tensors=tensors,
+            measurements=None,
+            observed=None,
+            diverged=diverged,
+            record=record,
         )
 
     def apply(self, facts: Facts, repairs: Iterable[tuple[Repair, str]]) -> None:
@@ -77,7 +83,7 @@ class Plan:
                 key = stored.tensor
                 self._counts[key] = self._counts.get(key, -1) + 1
                 base = self.replacements.get(key, self._model.tensors[key])
-                tensor = Repaired(base, stored, Seed(self._seed, key, self._counts[key]))
+                tensor = repaired(base, stored, Seed(self._seed, key, self._counts[key]))
                 self.replacements |= dict.fromkeys(ties if key == repair.tensor else [key], tensor)
                 self.changes.append(Change(key, stored.describe(), reason))
         self._applied.append((facts, applied))
@@ -90,7 +96,7 @@ class Plan:
 
     def to_source(self) -> str:
         """Python that defines ``initialize(model)``, which makes the same repairs."""
-        return as_function(self._applied)
+        return as_function(self._applied, self._scheme)
 
 
 def _is_vast(facts: Facts, repair: Repair) -> bool:
@@ -103,9 +109,10 @@ def _is_slight(repair: Repair) -> bool:
 
 
 def _only_scales_output(facts: Facts, repair: Repair) -> bool:
-    """Whether a factor on this layer passes through all that follows, as in a chain of ReLUs."""
+    """Whether a factor on this layer passes through all that follows, as in unbiased ReLUs."""
     layer = facts.layer_named.get(repair.tensor)
     chain = not facts.rebuilt or facts.hints.structure is Structure.CHAIN
+    chain = chain and all(vector.stats.zero for vector in facts.vectors.values())
     return bool(chain and layer and not (layer.ahead.bypassed or layer.activation.bounded))
 
 
@@ -213,7 +220,7 @@ def make_plan(
     memory: Memory | None = None,
 ) -> Plan:
     """``run`` measures the model with some tensors replaced, where it can be run."""
-    plan, memory = Plan(model, seed), memory or Memory()
+    plan, memory = Plan(model, seed, scheme), memory or Memory()
     before = analyse(model, settings.hints, memory)
     named = _named(before, reinit)
     proof = Proof(before, named)
@@ -221,8 +228,8 @@ def make_plan(
     def audit(measured: bool = bool(model.measurements)) -> Facts:
         if not plan.replacements:
             return before
-        repaired = run(plan.replacements) if run and measured else plan.repaired_model()
-        return analyse(repaired, settings.hints, memory)
+        result = run(plan.replacements) if run and measured else plan.repaired_model()
+        return analyse(result, settings.hints, memory)
 
     if scheme != "auto" or reinit:
         _draw(plan, before, _anew(before, proof, scheme, named, settings), scheme, run)

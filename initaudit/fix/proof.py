@@ -4,7 +4,7 @@ from collections.abc import Collection
 from math import inf
 
 from initaudit.analysis.alignment import scores
-from initaudit.analysis.declared import declared_states
+from initaudit.analysis.declared import declared_states, recorded_states
 from initaudit.analysis.evidence import Evidence, read_vector, sharp_edge, unlike_a_draw
 from initaudit.analysis.facts import Facts
 from initaudit.analysis.layers import Kind, Layer, Role, State, VectorRole
@@ -44,6 +44,8 @@ class Proof:
         self._facts = facts
         declared = declared_states(facts.model, facts.tensors, facts.hints)
         self._granted = {*redrawn, *(n for n, state in declared.items() if state is State.FRESH)}
+        self._recorded = recorded_states(facts.model, facts.tensors)
+        self._granted.update(facts.model.record.blanks if facts.model.record else ())
         self._kept = {name for name, state in declared.items() if state is State.TRAINED}
         vectors = facts.vectors.values()
         self._evidence = {v.name: read_vector(v.stats, v.layer) for v in vectors}
@@ -54,7 +56,7 @@ class Proof:
         self._untouched = facts.state is State.FRESH and (sharp or as_made)
         gains = (self._evidence[v.name] for v in vectors if v.role is VectorRole.GAIN)
         #: Biases alone show less: a layer may be trained without its bias.
-        self.is_firm = sharp or Evidence.EXACT in gains
+        self.is_firm = sharp or Evidence.EXACT in gains or bool(self._recorded)
         self._doubts = {name: self._doubt(name) for name in facts.tensors}
         self._feeds, self._fed = self._dependents(), self._upstream()
 
@@ -67,9 +69,6 @@ class Proof:
         # Compression wipes out the traces of training in the body, and so every witness.
         if not self._untouched and any(x.state is State.STRUCTURED for x in facts.layers):
             return True
-        # A least-squares fit to weak features makes a head vastly larger than any layer before it.
-        if head.gain > GROSS**2 * max((x.gain for x in facts.layers if x is not head), default=inf):
-            return True
         lined_up = scores(facts.layers, facts.placement)[:1] if head is facts.layers[-1] else []
         return max([irregularity(head.part_stats[0]), *map(abs, lined_up)]) > HEAD_SIGMAS
 
@@ -80,6 +79,10 @@ class Proof:
         if layer.role is Role.ADAPTER and self._facts.state is not State.FRESH:
             after = self._facts.next_layers(layer.node or 0) if layer.ahead.ends is None else []
             return bool(after) and all(second.stats.zero for second in after)
+        # A least-squares fit to weak features makes a head vastly larger than any layer before it.
+        others = (x.gain for x in self._facts.layers if x is not layer)
+        if layer.role is Role.HEAD and layer.gain > GROSS**2 * max(others, default=inf):
+            return False
         random_head = layer.role is Role.HEAD and layer.distribution is Distribution.RANDOM
         if random_head and not sharp_edge(layer) and self._may_be_fitted(layer):
             return False
@@ -102,6 +105,8 @@ class Proof:
             return ""
         if state is State.TRAINED or name in self._kept:
             return TRAINED
+        if name in self._recorded:
+            return ""
         vector = facts.vectors.get(name)
         layer = vector.layer if vector else facts.layer_named.get(name)
         unproven = layer and layer.name not in self._granted and not self._is_proven(layer)

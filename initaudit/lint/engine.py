@@ -7,6 +7,7 @@ from initaudit.analysis.facts import Facts
 from initaudit.analysis.pipeline import analyse
 from initaudit.diagnosis.readings import COLLAPSE, Alert
 from initaudit.errors import UsageError
+from initaudit.lint import locating
 from initaudit.lint.coverage import behind_unknown_ops
 from initaudit.lint.findings import Finding, Idle, Skipped
 from initaudit.lint.registry import all_rules
@@ -35,17 +36,21 @@ def _run(case: Case, names: Collection[str]) -> Judgement:
     return Judgement(case.facts, *kinds)
 
 
-def _with_settings(findings: Iterable[Finding], settings: Settings) -> Iterator[Finding]:
-    """The findings at the user's severities, and without their ignored tensors."""
+def _with_settings(
+    facts: Facts, findings: Iterable[Finding], settings: Settings
+) -> Iterator[Finding]:
+    """The findings at the user's severities, located, and without their ignored tensors."""
     for finding in findings:
         globs = [glob for glob, rules in settings.layer_ignores if finding.rule in rules]
         ignored = {name for name in finding.tensors for glob in globs if matches(name, glob)}
+        ignored |= locating.silenced(facts, finding)
         if not (ignored and ignored == set(finding.tensors)):
-            yield finding._replace(
+            kept = finding._replace(
                 severity=settings.severities.get(finding.rule, finding.severity),
                 tensors=tuple(name for name in finding.tensors if name not in ignored),
                 repairs=tuple(r for r in finding.repairs if r.tensor not in ignored),
             )
+            yield locating.located(facts, kept)
 
 
 def _unread(facts: Facts) -> Iterator[Skipped]:
@@ -56,6 +61,11 @@ def _unread(facts: Facts) -> Iterator[Skipped]:
     for reason, (name, *others) in by_reason.items():
         more = f" and {len(others)} more" if others else ""
         yield Skipped("all", f"{name}{more} could not be judged: {reason}")
+    if facts.model.record and facts.model.record.hollow:
+        reason = "the model was built without memory, so its large tensors have no values to check"
+        yield from (
+            Skipped(name, reason) for name, rule in all_rules().items() if rule.needs_values
+        )
 
 
 def selected(settings: Settings) -> set[str]:
@@ -64,7 +74,9 @@ def selected(settings: Settings) -> set[str]:
 
 def unweighed(facts: Facts, settings: Settings) -> list[Finding]:
     """The findings if every guess behind these facts is right."""
-    return [*_with_settings(_run(Case(facts, settings), selected(settings)).findings, settings)]
+    return [
+        *_with_settings(facts, _run(Case(facts, settings), selected(settings)).findings, settings)
+    ]
 
 
 def judge(facts: Facts, settings: Settings, history: History = History()) -> Judgement:  # noqa: B008
@@ -73,7 +85,7 @@ def judge(facts: Facts, settings: Settings, history: History = History()) -> Jud
         return _run(Case(other, settings, history), rules).findings
 
     _, findings, skipped, idle = _run(Case(facts, settings, history), selected(settings))
-    findings = [*_with_settings(weigh(facts, findings, rerun), settings)]
+    findings = [*_with_settings(facts, weigh(facts, findings, rerun), settings)]
     return Judgement(facts, findings, [*skipped, *_unread(facts)], idle)
 
 
@@ -88,4 +100,6 @@ def require_a_rule(judgement: Judgement, settings: Settings) -> None:
 def judge_alerts(alerts: Sequence[Alert], settings: Settings) -> list[Finding]:
     """The findings for a monitor's alerts. The weights have moved on, so no facts go with them."""
     case = Case(analyse(Model("", "live", {})), settings, History(alerts=alerts))
-    return [*_with_settings(_run(case, selected(settings) & {COLLAPSE}).findings, settings)]
+    return [
+        *_with_settings(case.facts, _run(case, selected(settings) & {COLLAPSE}).findings, settings)
+    ]

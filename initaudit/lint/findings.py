@@ -4,6 +4,7 @@ from collections.abc import Container, Iterable
 from enum import IntEnum, auto
 from typing import NamedTuple
 
+from initaudit.model.record import Location
 from initaudit.repair.actions import Repair
 
 
@@ -47,6 +48,8 @@ class Finding(NamedTuple):
     explains: Explains = Explains.MEASURE
     #: The tensors that cause it, where ``tensors`` only suffer from it.
     causes: tuple[str, ...] = ()
+    #: The lines of source that cause it, the likeliest first.
+    locations: tuple[Location, ...] = ()
 
     def is_explained_by(self, names: Container[str]) -> bool:
         """Whether these tensors include all that cause it."""
@@ -78,7 +81,8 @@ def _absorb(finding: Finding, other: Finding) -> Finding:
     message = finding.message + f" {'. '.join(news).rstrip('.')}." * bool(adds and news)
     repairs = (*finding.repairs, *(one for one in other.repairs if one.tensor not in repaired))
     severity = max(finding.severity, other.severity)
-    return finding._replace(severity=severity, message=message, repairs=repairs)
+    places = tuple(dict.fromkeys((*finding.locations, *other.locations)))
+    return finding._replace(severity=severity, message=message, repairs=repairs, locations=places)
 
 
 def merge(findings: Iterable[Finding]) -> list[Finding]:

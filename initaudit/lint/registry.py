@@ -24,6 +24,8 @@ class Rule(NamedTuple):
     thresholds: Mapping[str, float]
     #: The module's ``EXPLAINS``, which decides only what is shown of findings with one cause.
     explains: Explains
+    #: The module's ``NEEDS_VALUES``: it finds what a tensor's distribution does not show.
+    needs_values: bool = False
 
     @property
     def summary(self) -> str:
@@ -43,7 +45,10 @@ class Rule(NamedTuple):
 def _rule(name: str, module: ModuleType) -> Rule:
     page = (module.__doc__ or name).strip()
     thresholds = getattr(module, "THRESHOLDS", {})
-    return Rule(name, page, module.check, thresholds, getattr(module, "EXPLAINS", Explains.MEASURE))
+    explains = getattr(module, "EXPLAINS", Explains.MEASURE)
+    return Rule(
+        name, page, module.check, thresholds, explains, getattr(module, "NEEDS_VALUES", False)
+    )
 
 
 @cache

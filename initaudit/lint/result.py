@@ -74,6 +74,8 @@ class Result:
     #: The share of the parameters that could not be judged, and whether an op has no translation.
     unjudged: float = 0.0
     unknown_ops: bool = False
+    #: It was built without memory.
+    hollow: bool = False
     #: The probe's device and first loss, if it ran.
     device: str | None = None
     first_loss: float | None = None

@@ -18,8 +18,10 @@ from initaudit.diagnosis.suspects import Cause
 from initaudit.diagnosis.symptoms import Chaotic, Exploding, Limits, Symptom, Vanishing
 from initaudit.lint import remedies
 from initaudit.lint.findings import Explains, Finding, Idle, Severity, Skipped
+from initaudit.lint.locating import by_frequency
 from initaudit.lint.registry import Rule
 from initaudit.lint.settings import Settings
+from initaudit.model.record import Location, Voided
 from initaudit.repair.actions import Normal, Repair
 
 NOTE, WARNING, ERROR = Severity.NOTE, Severity.WARNING, Severity.ERROR
@@ -162,6 +164,21 @@ class Audit:
             else:
                 finding, mild = self.blaming(fault, ""), fault.initial and not fault.severe
                 yield finding._replace(severity=NOTE) if mild else finding
+
+    def by_line(
+        self, writes: Iterable[Voided]
+    ) -> dict[tuple[Location, ...], tuple[list[str], Voided]]:
+        """For the lines of each voided write: the tensors that it was meant for, and an example."""
+        found: dict[tuple[Location, ...], tuple[list[str], Voided]] = {}
+        for write in writes:
+            own, other = write.locations, write.replaced_at
+            names, _ = found.setdefault((*own[:1], *other[:1], *own[1:], *other[1:]), ([], write))
+            names += {self.facts.name_of(write.tensor)}.difference(names)
+        return found
+
+    def at_lines(self, finding: Finding, lines: Iterable[Iterable[Location]]) -> Finding:
+        """A finding that the record shows, with the lines for each of its tensors."""
+        return finding._replace(locations=by_frequency(lines), explains=ORIGIN)
 
     def skip(self, reason: str) -> Skipped:
         return Skipped(self._rule.name, reason)

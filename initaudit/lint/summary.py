@@ -14,6 +14,7 @@ from initaudit.lint.findings import Finding, merge
 from initaudit.lint.result import Detail, GuessSummary, LayerSummary, Result
 from initaudit.lint.settings import Settings
 from initaudit.model import ops
+from initaudit.repair.edits import edit_of
 from initaudit.repair.source import suggest
 from initaudit.statistics.sums import SAMPLE
 
@@ -32,6 +33,7 @@ def _ranks(layer: Layer) -> tuple[float | None, float | None]:
 def _rows(facts: Facts) -> list[LayerSummary]:
     """One row for each weight."""
     flow, rows = facts.flow, dict[str, LayerSummary]()
+    blanks = facts.model.record.blanks if facts.model.record else ()
     placed = [layer.output for layer in facts.layers if layer.output is not None]
     last = (flow.gradients[placed[-1]] if placed else 0.0) or 1.0
     for layer in facts.layers:
@@ -46,13 +48,13 @@ def _rows(facts: Facts) -> list[LayerSummary]:
                 layer.tensor.shape,
                 layer.fan_in,
                 layer.fan_out,
-                layer.stats.mean,
-                layer.stats.std,
+                np.nan if layer.name in blanks else layer.stats.mean,
+                np.nan if layer.name in blanks else layer.stats.std,
                 healthy_std(facts, layer) if layer.fresh and node is not None else None,
                 layer.activation.name,
                 str(layer.activation_source),
-                layer.scheme,
-                str(layer.state),
+                None if layer.name in blanks else layer.scheme,
+                str(State.CORRUPT if layer.name in blanks else layer.state),
                 *_ranks(layer),
                 None if node is None else facts.predicted[node].rms,
                 seen.rms if seen else None,
@@ -111,11 +113,16 @@ def _details(facts: Facts, findings: Iterable[Finding]) -> dict[str, Detail]:
     return details
 
 
+def _suggestion(facts: Facts, finding: Finding) -> str:
+    edit = finding.locations and edit_of(facts, finding.repairs, finding.locations[0])
+    return edit or suggest(facts, finding.repairs)
+
+
 def summarize(judgement: Judgement, settings: Settings, details: bool = False) -> Result:
     """``details`` adds histograms and spectra of the flagged layers."""
     facts, model = judgement.facts, judgement.facts.model
     findings = [
-        finding._replace(suggestion=finding.suggestion or suggest(facts, finding.repairs))
+        finding._replace(suggestion=finding.suggestion or _suggestion(facts, finding))
         for finding in merge(judgement.findings)
     ]
     guesses = facts.guesses.made.items()
@@ -133,6 +140,7 @@ def summarize(judgement: Judgement, settings: Settings, details: bool = False) -
         gains=[vector.name for vector in facts.vectors.values() if vector.role is VectorRole.GAIN],
         details=_details(facts, findings) if details else {},
         unjudged=unjudged_share(facts),
+        hollow=bool(model.record and model.record.hollow),
         unknown_ops=any(doubt is not None for doubt in facts.doubts),
         device=model.measurements.device if model.measurements else None,
         first_loss=model.measurements.first_loss if model.measurements else None,

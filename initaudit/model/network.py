@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from initaudit.model.graph import Graph
 from initaudit.model.measurements import Measurements, Observed
 from initaudit.model.ops import Source
+from initaudit.model.record import Record
 from initaudit.model.tensor import Tensor
 
 #: Reasons in ``Model.unread`` that rules and messages tell apart.
@@ -14,6 +15,7 @@ META = "on the meta device, so without values"
 EMPTY = "empty, as DeepSpeed's ZeRO-3 leaves a weight that it has partitioned"
 FLAT = "flattened by FSDP1"
 FROZEN = "frozen into the TorchScript graph as a nameless constant"
+HOLLOW = "without memory, and computed in a way that no sample can follow"
 LAZY = "lazy, so without values until the model first runs"
 
 
@@ -71,6 +73,8 @@ class Model:
     measurements: Measurements | None = None
     #: What went wrong when it ran, if it did run.
     observed: Observed | None = None
+    #: What was seen while it was built.
+    record: Record | None = None
     #: Every file that the model was read from. None of them may ever be written to.
     files: list[str] = field(default_factory=list)
 

@@ -1,7 +1,7 @@
 """Read a module or a state dict that lives in this process."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +17,8 @@ from initaudit.probe.distributed.pieces import Piece
 from initaudit.probe.examination import examine
 from initaudit.probe.kernels import KERNEL
 from initaudit.probe.modules import config_of, module_tree, unsaved_tensors
+from initaudit.probe.recording import stand_ins
+from initaudit.probe.recording.hollow import HollowRun
 from initaudit.probe.running import Specimen, trace
 from initaudit.probe.sandbox import RunOptions
 from initaudit.probe.tensors import floats_in, is_sharded, view, why_unreadable
@@ -82,6 +84,7 @@ def run(model: Model, specimen: Specimen, batch: Batch, mode: Mode) -> None:
     """Give the model the graph of a run on this batch, and all else that the run shows."""
     seen, model.measurements, batch, options = _first_run(model, specimen, batch, mode)
     model.graph = seen.graph
+    model.record = model.record and model.record._replace(read=frozenset(seen.read))
     if not mode.real:
         return
     model.observed = examine(specimen, batch, options, seen)
@@ -116,15 +119,19 @@ def _run_on_guess(model: Model, specimen: Specimen, mode: Mode) -> None:
     )
 
 
+def _run_on(model: Model, specimen: Specimen, example_inputs: Any, mode: Mode) -> None:
+    if example_inputs is None:
+        _run_on_guess(model, specimen, mode)
+    else:
+        run(model, specimen, prepare(specimen.module, example_inputs), mode)
+
+
 def _trace_unsharded(model: Model, specimen: Specimen, example_inputs: Any, probe: bool) -> None:
     """Trace on dummy weights of the full shapes, which code written for one shard may not take."""
     if probe:
         raise UsageError(f"{specimen.name} is sharded, so no rank can run it for the probe")
-    if example_inputs is None:
-        _run_on_guess(model, specimen, Mode(real=False))
-        return
     try:
-        run(model, specimen, prepare(specimen.module, example_inputs), Mode(real=False))
+        _run_on(model, specimen, example_inputs, Mode(real=False))
     except ModelCodeError as error:
         model.notes.append(f"Unsharded, {error}; the module tree stands in for the graph.")
 
@@ -136,31 +143,38 @@ def read_module(
     device: Device = None,
     replacements: Mapping[str, Tensor] | None = None,
     measure: bool = False,
+    alone: bool = True,
 ) -> Model:
     """A module's tensors, tree and traced graph. The module is left exactly as it was.
 
     ``replacements`` stand in for the tensors of the same keys, in the run and in the result.
+    ``alone`` is False where other ranks read the same model, and have to find the same tensors.
     """
     tree = module_tree(module)
     model = Model(tree[""].kind, "live", {}, modules=tree, config=config_of(module))
     state = module.state_dict(keep_vars=True)
     _add_tensors(model, state, knows_training=True)
-    weights = {key: state[key] for key in model.tensors}
     held, mode = unsaved_tensors(module), Mode(probe, device, measure)
     for key, tensor in held.items():
         model.hold(key, floats_in(tensor))
-    specimen = Specimen(module, model.path, weights, replacements or {}, held)
-    model.tensors.update(specimen.replacements)
+    blanks = stand_ins.enter_record(model, module, replacements or {}, alone)
+    weights = {key: state[key] for key in model.tensors}
+    held |= {key: blank.original for key, blank in blanks.items() if key not in weights}
+    model.tensors.update(replacements or {})
+    hollow = bool(model.record and model.record.hollow)
+    run_with = {k: x for k, x in blanks.items() if not x.hollow} | {**(replacements or {})}
+    specimen = Specimen(module, model.path, weights, run_with, held)
+    if hollow and probe:
+        raise UsageError(f"{model.path} was built without memory, so it cannot be probed")
     if any(nn.parameter.is_lazy(p) or p.is_meta for p in module.parameters()):
         if probe:
             raise UsageError(f"{model.path} has lazy or meta parameters, so it cannot be probed")
         model.notes.append("Some parameters have no values yet, so the model was not traced.")
     elif any(map(is_sharded, weights.values())):
         _trace_unsharded(model, specimen, example_inputs, probe)
-    elif example_inputs is None:
-        _run_on_guess(model, specimen, mode)
     else:
-        run(model, specimen, prepare(module, example_inputs), mode)
+        with HollowRun() if hollow else nullcontext():
+            _run_on(model, specimen, example_inputs, mode._replace(real=not hollow))
     return model
 
 
@@ -174,6 +188,7 @@ def overwritten(model: Model, replacements: Mapping[str, Tensor]) -> Iterator[No
     with ExitStack() as undo:
         for key in keys:
             target: Any = model.tensors[key]  # a LiveTensor, or one that is spread over ranks
+            target = view(target.original) if isinstance(target, stand_ins.Blank) else target
             undo.callback(target.backup())
             target.overwrite(replacements[key])
         yield

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _RANDOM = torch.Tag.nondeterministic_seeded
+#: A run sets functions, warning filters and the compiler's stance, which the whole process shares.
+ONE_AT_A_TIME = threading.RLock()
 
 
 @contextmanager
@@ -34,16 +36,34 @@ def kept_random_state(devices: set[torch.device]) -> Iterator[None]:
             torch.get_device_module(device).set_rng_state(state, device)
 
 
-@contextmanager
-def fixed_seed() -> Iterator[None]:
-    """The same draws in every process, so that the verdict on code can be reproduced."""
-    cuda = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
-    devices = {torch.device("cuda", index) for index in cuda}
-    devices |= {torch.device("mps")} if torch.backends.mps.is_available() else set()
-    with kept_random_state(devices):
-        for seed in (random.seed, np.random.seed, torch.manual_seed):
-            seed(0)
-        yield
+class Generators:
+    """One for each device, all with one seed."""
+
+    def __init__(self) -> None:
+        self._seed, self._made = 0, dict[torch.device, torch.Generator]()
+
+    def on(self, device: torch.device) -> torch.Generator:
+        if device not in self._made:
+            self._made[device] = torch.Generator(device).manual_seed(self._seed)
+        return self._made[device]
+
+    def manual_seed(self, seed: int) -> torch.Generator:
+        self._seed, self._made = int(seed), {}
+        return self.on(torch.device("cpu"))
+
+
+class PlainMode(TorchDispatchMode):
+    """A dispatch mode whose first op does not import the compiler, which takes seconds."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()  # type: ignore[no-untyped-call]
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
 
 
 @cache
@@ -65,12 +85,12 @@ def _with_generator(op: Any) -> tuple[Any, int] | None:
     return None
 
 
-class OwnGenerators(TorchDispatchMode):
+class OwnGenerators(PlainMode):
     """Hands each random op a seeded generator, unless the model gave it one."""
 
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._generator = cache(lambda device: torch.Generator(device).manual_seed(0))
+    def __init__(self, generators: Generators) -> None:
+        super().__init__()
+        self._generator = generators.on
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -110,12 +130,12 @@ def _divert(module: ModuleType, own: object, stack: ExitStack) -> None:
 
 
 @contextmanager
-def private_draws(devices: set[torch.device]) -> Iterator[None]:
-    """Python's and NumPy's part. The tracer sends torch's random ops through ``OwnGenerators``."""
-    with ExitStack() as stack:
+def private_draws(devices: set[torch.device]) -> Iterator[Generators]:
+    """Diverts Python's and NumPy's draws. torch's have to be sent through ``OwnGenerators``."""
+    with ONE_AT_A_TIME, ExitStack() as stack:
         if threading.active_count() == 1:  # then even a model that sets the seed can be undone
             stack.enter_context(kept_random_state(devices))
-        _divert(torch, SimpleNamespace(manual_seed=torch.Generator().manual_seed), stack)
+        _divert(torch, generators := Generators(), stack)
         _divert(random, random.Random(0), stack)
         _divert(np.random, np.random.RandomState(0), stack)
-        yield
+        yield generators

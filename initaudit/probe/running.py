@@ -32,7 +32,7 @@ class Specimen(NamedTuple):
     name: str
     #: The module's tensors that the graph may name, by their keys.
     weights: Mapping[str, torch.Tensor]
-    #: Values to run in place of some of those.
+    #: Values to run in place of some of its tensors.
     replacements: Mapping[str, Tensor]
     #: Its other tensors.
     held: Mapping[str, torch.Tensor] = MappingProxyType({})
@@ -86,7 +86,8 @@ def traced_run(
     specimen: Specimen, batch: Batch, options: RunOptions, make_tracer: Callable[[Sandbox], T]
 ) -> Iterator[tuple[T, list[torch.Tensor]]]:
     """Run the module in training mode; yields its float outputs while the sandbox is open."""
-    replacements = {id(specimen.weights[key]): new for key, new in specimen.replacements.items()}
+    named = {**specimen.held, **specimen.weights}
+    replacements = {id(named[key]): new for key, new in specimen.replacements.items()}
     sandbox = Sandbox(specimen.module, options, replacements)
     with as_theirs(specimen, batch), sandbox:
         sandbox.open()

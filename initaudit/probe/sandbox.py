@@ -1,7 +1,6 @@
 """A copy of a module to run, which shares the memory of its weights and never changes them."""
 
 import sys
-import threading
 import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -13,14 +12,12 @@ from torch import nn
 
 from initaudit.model.tensor import Tensor
 from initaudit.probe.copying import Copier
-from initaudit.probe.randomness import private_draws
+from initaudit.probe.randomness import ONE_AT_A_TIME, Generators, private_draws
 from initaudit.probe.tensors import is_dense, is_sharded, materialize, why_unreadable
 
 PARALLEL_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 #: Kernels update statistics unseen, so tensors other than parameters are copied up to this size.
 MOST_COPIED = 1 << 20
-#: A run sets the warning filters and the compiler's stance, which belong to the whole process.
-_ONE_AT_A_TIME = threading.RLock()
 
 
 class RunOptions(NamedTuple):
@@ -72,6 +69,7 @@ class Sandbox(ExitStack):
     """
 
     module: nn.Module
+    generators: Generators
 
     def __init__(
         self, root: nn.Module, options: RunOptions, replacements: Mapping[int, Tensor]
@@ -89,7 +87,7 @@ class Sandbox(ExitStack):
 
     def open(self) -> None:
         """Call it inside ``with``, which undoes even half of it."""
-        self.enter_context(_ONE_AT_A_TIME)
+        self.enter_context(ONE_AT_A_TIME)
         self.enter_context(warnings.catch_warnings(action="ignore"))
         self.enter_context(torch.inference_mode(False))
         self.enter_context(torch.enable_grad())
@@ -98,7 +96,8 @@ class Sandbox(ExitStack):
         self.module = self.copy(self._root)
         for module in self.module.modules():
             _run_alone(module)
-        self.enter_context(private_draws({tensor.device for tensor in self.module.parameters()}))
+        devices = {tensor.device for tensor in self.module.parameters()}
+        self.generators = self.enter_context(private_draws(devices))
 
     def _make(self, tensor: torch.Tensor) -> torch.Tensor:
         if id(tensor) not in self._stand_ins:
@@ -114,7 +113,7 @@ class Sandbox(ExitStack):
     def _new(self, tensor: torch.Tensor, trains: bool) -> torch.Tensor:
         options = self._options
         if id(tensor) in self._replacements:
-            values = materialize(self._replacements[id(tensor)]).to(tensor.device)
+            values = materialize(self._replacements[id(tensor)]).to(tensor.device, tensor.dtype)
         elif is_sharded(tensor):
             return _dummy_for(tensor)
         elif tensor.is_meta or (trains and why_unreadable(tensor) and not tensor.requires_grad):

@@ -99,7 +99,7 @@ class Tracer(TorchFunctionMode):
         self._paths: list[str] = []
         self._opening: list[Any] = []
         self._busy = False
-        self._generators = OwnGenerators()
+        self._generators = OwnGenerators(sandbox.generators)
         self._kernels = Kernels(self.builder, self.value)
         #: The ids of the tensors that ops have read.
         self.read: set[int] = set()

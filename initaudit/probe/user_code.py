@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import reduce
 from importlib.util import module_from_spec, spec_from_file_location
@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from initaudit.errors import UsageError
 from initaudit.model.keys import match_keys
 from initaudit.model.network import Model
-from initaudit.probe.extras import require
+from initaudit.probe.code_names import parse
 
 if TYPE_CHECKING:
     from torch import nn
@@ -48,30 +48,26 @@ def _import(name: str) -> ModuleType:
     return module
 
 
-def _construct(code: str) -> nn.Module:
-    import torch
+def builder_of(code: str, changes: Mapping[str, Any]) -> Callable[[], Any]:
+    """It imports the module too, which may build the model as it loads."""
+    from torch import nn
 
-    from initaudit.probe.randomness import fixed_seed
-    from initaudit.probe.running import blame
+    name, attribute, args, kwargs = parse(code)
 
-    name, _, attribute = (part.strip() for part in code.rpartition(":"))
-    if not (name and attribute):
-        raise UsageError(f"--model {code!r} is not MODULE:CALLABLE, as in models.net:build")
-    try:
-        with _importable(Path.cwd()), fixed_seed():
+    def build() -> Any:
+        with _importable(Path.cwd()):
             found: Any = _import(name)
             try:
-                found = reduce(getattr, attribute.removesuffix("()").split("."), found)
+                found = reduce(getattr, attribute.split("."), found)
             except AttributeError:
                 raise UsageError(f"--model: {name} has no {attribute!r}") from None
-            built = found() if callable(found) and not isinstance(found, torch.nn.Module) else found
-    except UsageError:
-        raise
-    except (Exception, SystemExit) as error:
-        raise blame(error, code) from error
-    if not isinstance(built, torch.nn.Module):
-        raise UsageError(f"--model {code} gave a {type(built).__name__}, not a torch module")
-    return built
+            if callable(found) and not isinstance(found, nn.Module):
+                return found(*args, **{**kwargs, **changes})
+        if args or kwargs or changes:
+            raise UsageError(f"--model: {attribute} is already built, so it takes no arguments")
+        return found
+
+    return build
 
 
 def _listed(what: str, keys: Sequence[str]) -> list[str]:
@@ -92,7 +88,11 @@ def stored_keys(module: nn.Module, weights: Model) -> dict[str, str]:
     }
 
 
-def _load(module: nn.Module, weights: Model, code: str) -> list[str]:
+def load(module: nn.Module, weights: Model, code: str) -> list[str]:
+    """Returns a note on each kind of key that does not match."""
+    from torch import Tensor
+
+    from initaudit.probe.recording.recorder import mark_loaded
     from initaudit.probe.tensors import materialize, view, why_unreadable
 
     keys = stored_keys(module, weights)
@@ -105,6 +105,10 @@ def _load(module: nn.Module, weights: Model, code: str) -> list[str]:
             module.load_state_dict(values, strict=False, assign=state[key].is_meta)
         else:
             view(state[key]).overwrite(weights.tensors[stored])
+    for key, tensor in module.state_dict(keep_vars=True).items():
+        # A file's integers are not read, but they would fill a buffer that nothing else writes.
+        if key in keys or (isinstance(tensor, Tensor) and not tensor.is_floating_point()):
+            mark_loaded(tensor)
     named = match_keys(state, weights.tensors)
     filled = {id(state[key]) for key in keys}
     floats = [key for key, x in state.items() if getattr(x, "is_floating_point", bool)()]
@@ -117,10 +121,3 @@ def _load(module: nn.Module, weights: Model, code: str) -> list[str]:
         *_listed("Of another shape in the checkpoint, so left as built", reshaped),
         *_listed("In the checkpoint but not in the model", left_over),
     ]
-
-
-def build_model(code: str, weights: Model | None = None) -> tuple[nn.Module, list[str]]:
-    """The module, and a note on each kind of key that does not match."""
-    require("torch", "--model")
-    module = _construct(code)
-    return module, _load(module, weights, code) if weights else []

@@ -2,8 +2,7 @@
 
 import keyword
 import re
-import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from itertools import groupby, pairwise
 
 from initaudit.analysis.facts import Facts
@@ -14,11 +13,11 @@ from initaudit.repair.stored import on_stored
 #: From this many tensors with the same call on, one loop names them all.
 LOOP_FROM = 4
 
-_NUMBER = re.compile(r"([0-9]{1,9})")
+NUMBER = re.compile(r"([0-9]{1,9})")
 _PLAIN = re.compile(r"[\w.]+", re.ASCII)
 
 
-def _key(facts: Facts, name: str) -> str:
+def source_key(facts: Facts, name: str) -> str:
     """The key in the model that the user's code builds, before any wrapper."""
     key = facts.model.source_names.get(name, name)
     if facts.model.format == "live":
@@ -62,7 +61,7 @@ def _ranges(numbers: list[int]) -> str:
 
 def _loop(call: str, keys: list[str]) -> str | None:
     """One line for keys that differ in one number."""
-    columns = list(zip(*(_NUMBER.split(key) for key in keys), strict=True))
+    columns = list(zip(*(NUMBER.split(key) for key in keys), strict=True))
     varying = [index for index, column in enumerate(columns) if len(set(column)) > 1]
     if len(keys) < LOOP_FROM or len(varying) != 1 or not _PLAIN.fullmatch(keys[0]):
         return None
@@ -78,9 +77,9 @@ def suggest(facts: Facts, repairs: Iterable[Repair]) -> str:
     rounds: dict[str, int] = {}
     runs: dict[tuple[int, str, tuple[str, ...]], list[str]] = {}
     for repair in on_stored(facts, repairs):
-        key = _key(facts, repair.tensor)
+        key = source_key(facts, repair.tensor)
         rounds[key] = rounds.get(key, -1) + 1
-        words = _NUMBER.split(key)
+        words = NUMBER.split(key)
         # The first number counts the blocks; the others are a place within one.
         runs.setdefault((rounds[key], _call(facts, repair), (words[0], *words[2:])), []).append(key)
     lines = []
@@ -88,12 +87,3 @@ def suggest(facts: Facts, repairs: Iterable[Repair]) -> str:
         loop = _loop(call, keys)
         lines += [loop] if loop else [call.format(_access(key)) for key in keys]
     return "\n".join(lines)
-
-
-def as_function(rounds: Sequence[tuple[Facts, list[Repair]]]) -> str:
-    """A module that defines ``initialize(model)``, which makes these repairs."""
-    helpers = sorted({repair.action.helper for _, repairs in rounds for repair in repairs} - {""})
-    lines = [*(suggest(facts, repairs) for facts, repairs in rounds if repairs), "return model"]
-    body = textwrap.indent("\n".join(filter(None, lines)), "    ")
-    function = f"\n@torch.no_grad()\ndef initialize(model):\n{body}\n"
-    return "\n".join(["import torch\nfrom torch import nn\n", *helpers, function])

@@ -9,7 +9,9 @@ import numpy as np
 
 from initaudit.model.dtypes import Array
 from initaudit.model.tensor import Tensor
-from initaudit.repair.actions import Repair, Rescale
+from initaudit.repair.actions import Normal, Orthogonal, Repair, Rescale
+from initaudit.statistics.sampled import Population, Sampled
+from initaudit.statistics.sums import SAMPLE, Part
 
 
 class Seed(NamedTuple):
@@ -63,3 +65,28 @@ class Repaired(Tensor):
         for span, chunk in zip(spans, self._base.chunks(start, stop, size), strict=True):
             old = self._base.to_host(chunk)
             yield self._within_region(old, span.start) if self._region else self._new(old, span)
+
+
+def repaired(base: Tensor, repair: Repair, seed: Seed) -> Tensor:
+    """A tensor without memory stays so: the repair is made on the sample."""
+    if not isinstance(base, Sampled) or not base.hollow:
+        return Repaired(base, repair, seed)
+    action, region = repair[1:]
+    if isinstance(action, Orthogonal):
+        action = Normal(action.rms(base.shape[-2:] if region else base.shape))
+
+    def population(part: Part) -> Population:
+        old = base.population(part)
+        if region:
+            inner = math.prod(base.shape[region.axis + 1 :])
+            corners = (part.rows[end] * part.width + part.columns[end] for end in (0, -1))
+            places = (corner // inner % base.shape[region.axis] for corner in corners)
+            if not all(region.start <= place < region.stop for place in places):
+                return old
+        values = np.resize(old.values, SAMPLE)
+        values = action.values(values, range(SAMPLE), (SAMPLE,), seed.generator)
+        if isinstance(action, Rescale):
+            return old._replace(values=values)
+        return Population(values, (seed, part), isinstance(repair.action, Orthogonal))
+
+    return Sampled(base.shape, base.dtype, population, None, base.trainable)

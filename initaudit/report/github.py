@@ -15,8 +15,8 @@ def _property(text: str) -> str:
     return _data(wording.printable(text)).replace(":", "%3A").replace(",", "%2C")
 
 
-def _annotation(severity: Severity, file: str, title: str, message: str) -> str:
-    properties = f"file={_property(file)},line=1,title={_property(title)}"
+def _annotation(severity: Severity, file: str, title: str, message: str, line: int = 1) -> str:
+    properties = f"file={_property(file)},line={line},title={_property(title)}"
     return f"::{_COMMANDS[severity]} {properties}::{_data(message)}"
 
 
@@ -32,5 +32,6 @@ def render(run: Run) -> str:
             )
         for finding in outcome.result.findings:
             title, text = f"initaudit ({finding.rule})", wording.explanation(finding)
-            lines.append(_annotation(finding.severity, locations.file_of(outcome), title, text))
+            file, line, *_ = locations.annotated(outcome, finding)
+            lines.append(_annotation(finding.severity, file, title, text, line))
     return "\n".join([*lines, wording.summary(run)])

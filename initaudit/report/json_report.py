@@ -6,6 +6,7 @@ from typing import Any
 
 from initaudit.lint.findings import Finding
 from initaudit.lint.result import LayerSummary
+from initaudit.report import locations
 from initaudit.report.outcome import Outcome, Run
 
 VERSION = 1
@@ -25,7 +26,8 @@ def _layer(layer: LayerSummary) -> dict[str, Any]:
 def _finding(finding: Finding) -> dict[str, Any]:
     rule, severity, tensors, message, suggestion = finding[:5]
     entry = {"rule": rule, "severity": str(severity), "tensors": list(tensors)}
-    return entry | {"message": message, "suggestion": suggestion}
+    places = [{"path": locations.shown(one), "line": one.line} for one in finding.locations]
+    return entry | {"message": message, "suggestion": suggestion, "locations": places}
 
 
 def model_entry(outcome: Outcome) -> dict[str, Any]:
@@ -76,4 +78,8 @@ def dumps(document: Any) -> str:
 
 def render(run: Run) -> str:
     models, errors = [*map(model_entry, run.outcomes)], [x._asdict() for x in run.failures]
-    return dumps({"version": VERSION, "models": models, "errors": errors})
+    document = {"version": VERSION, "models": models, "errors": errors}
+    if run.sweep:
+        layers = [x._asdict() | {"signals": [*map(_strict, x.signals)]} for x in run.sweep.layers]
+        document["sweep"] = run.sweep._asdict() | {"layers": layers}
+    return dumps(document)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from initaudit.lint.findings import Finding
 from initaudit.lint.result import Result
-from initaudit.report import depth_plot, layer_table, wording
+from initaudit.report import depth_plot, layer_table, locations, sweep, wording
 from initaudit.report.outcome import Outcome, Run
 
 # Markup, and what GitHub turns into links, mentions, references and emoji even when it is escaped.
@@ -39,6 +39,8 @@ def _list(title: str, lines: Iterable[str]) -> str:
 def _finding(finding: Finding) -> str:
     place = f" in {_prose(wording.some(finding.tensors))}" if finding.tensors else ""
     parts = [f"**{finding.severity}** {_code(finding.rule)}{place}", _prose(finding.message)]
+    if finding.locations:
+        parts.insert(1, _fenced("\n".join(locations.excerpts(finding)), "text"))
     if finding.suggestion:
         parts.append(_fenced(wording.suggestion(finding), "python"))
     return "\n\n".join(parts)
@@ -64,6 +66,12 @@ def render(run: Run) -> str:
     blocks = [f"## initaudit: {wording.summary(run)}"]
     if run.failures:
         blocks.append(_list("Could not be audited", (one.message for one in run.failures)))
+    if run.sweep:
+        picture = f"{sweep.table(run.sweep)}\n\n{sweep.chart(run.sweep)}"
+        blocks += [
+            _list(sweep.title(run.sweep), sweep.conclusions(run.sweep)),
+            _fenced(picture, "text"),
+        ]
     for outcome in sorted(run.outcomes, key=lambda one: one.result.ok):
         blocks += _model(outcome)
     return wording.without_ci_commands("\n\n".join(blocks))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from initaudit.diagnosis.changes import TensorChange
 from initaudit.lint.findings import Finding
 from initaudit.lint.result import Result
+from initaudit.lint.scaling import Sweep
 from initaudit.repair.actions import Change
 
 
@@ -76,6 +77,8 @@ class Run(NamedTuple):
 
     outcomes: Sequence[Outcome]
     failures: Sequence[Failure] = ()
+    #: Where the outcomes are those of one model at several sizes.
+    sweep: Sweep | None = None
 
     @property
     def status(self) -> int:

@@ -9,7 +9,7 @@ from itertools import groupby
 from initaudit.diagnosis.readings import COLLAPSE
 from initaudit.lint.findings import Finding
 from initaudit.lint.result import Detail
-from initaudit.report import charts, depth_plot, layer_table, wording
+from initaudit.report import charts, depth_plot, layer_table, locations, sweep, wording
 from initaudit.report.markup import Markup, join, tag
 from initaudit.report.outcome import Outcome, Run
 from initaudit.version import __version__
@@ -59,6 +59,8 @@ class _Section:
         parts += [tag("p", finding.message), tag("p", _commas(links[:_MOST_LINKS]))]
         if rest := links[_MOST_LINKS:]:
             parts.append(tag("details", tag("summary", f"and {len(rest):,} more"), _commas(rest)))
+        if finding.locations:
+            parts.append(tag("pre", tag("code", "\n".join(locations.excerpts(finding)))))
         if finding.suggestion:
             parts.append(tag("pre", tag("code", finding.suggestion)))
         identity = f"{self._prefix}-finding{number}"
@@ -185,6 +187,11 @@ def render(run: Run) -> str:
     body = [tag("h1", title)]
     if run.failures:
         body.append(_list("Could not be audited", (one.message for one in run.failures)))
+    if run.sweep:
+        title_of, sizes = sweep.title(run.sweep), [f"{value:g}" for value in run.sweep.values]
+        chart = charts.line_chart(title_of, sizes, sweep.curves(run.sweep))
+        body += [_list(title_of, sweep.conclusions(run.sweep)), tag("div", chart, class_="charts")]
+        body.append(tag("pre", sweep.table(run.sweep)))
     if len(outcomes) > 1:
         entries = (
             join(_badge(wording.verdict(one)), " ", tag("a", one.result.path, href=f"#model{n}"))

@@ -33,9 +33,9 @@ def _rule(rule: Rule) -> dict[str, Any]:
     }
 
 
-def _place(file: str) -> dict[str, Any]:
+def _place(file: str, line: int = 1) -> dict[str, Any]:
     # A binary file has no lines, but GitHub drops a result that names none.
-    return {"artifactLocation": {"uri": quote(os.fsencode(file))}, "region": {"startLine": 1}}
+    return {"artifactLocation": {"uri": quote(os.fsencode(file))}, "region": {"startLine": line}}
 
 
 def _result(outcome: Outcome, finding: Finding) -> dict[str, Any]:
@@ -43,14 +43,23 @@ def _result(outcome: Outcome, finding: Finding) -> dict[str, Any]:
     model = locations.in_repository(outcome.result.path)
     identity = json.dumps([model, finding.rule, min(finding.tensors, default="")])
     tensors = [{"name": name, "kind": "variable"} for name in dict.fromkeys(finding.tensors)]
-    place = _place(locations.file_of(outcome))
-    result = {
+    digest = hashlib.sha256(identity.encode()).hexdigest()
+    file, line, *_ = locations.annotated(outcome, finding)
+    place = _place(file, line)
+    result: dict[str, Any] = {
         "ruleId": finding.rule,
         "level": str(finding.severity),
         "message": _message(wording.explanation(finding)),
         "locations": [{"physicalLocation": place, "logicalLocations": tensors}],
-        "partialFingerprints": {"initaudit/v1": hashlib.sha256(identity.encode()).hexdigest()},
+        "partialFingerprints": {
+            "initaudit/v1": digest,
+            "primaryLocationLineHash": f"{digest[:16]}:1",
+        },
     }
+    if others := [x for x in finding.locations if not x.is_installed]:
+        places = (_place(locations.in_repository(x.path), x.line) for x in others)
+        related = [{"physicalLocation": other} for other in places if other != place]
+        result["relatedLocations"] = [{"id": n, **other} for n, other in enumerate(related)]
     if outcome.comparison:
         result["baselineState"] = "new" if finding in outcome.comparison.new else "unchanged"
     return result

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from click import style
 
 from initaudit.lint.findings import Finding
-from initaudit.report import depth_plot, layer_table, wording
+from initaudit.report import depth_plot, layer_table, locations, sweep, wording
 from initaudit.report.outcome import Outcome, Run
 from initaudit.report.wording import printable
 
@@ -42,6 +42,7 @@ class Look(NamedTuple):
 def _finding(finding: Finding, look: Look) -> str:
     place = f" in {printable(wording.some(finding.tensors))}" if finding.tensors else ""
     lines = [f"{look.mark(str(finding.severity))} {look.bold(finding.rule)}{place}"]
+    lines += [f"  {line}" for line in locations.excerpts(finding)]
     lines.append(look.wrap(finding.message))
     if finding.suggestion:
         # Neither indented nor wrapped, so that it runs as it is pasted.
@@ -69,11 +70,24 @@ def _model(outcome: Outcome, look: Look, alone: bool) -> list[str]:
 def render(run: Run, look: Look = Look()) -> str:  # noqa: B008
     """Failures are only counted here: the command has already named them on stderr."""
     alone = len(run.outcomes) + len(run.failures) == 1
+    look = look._replace(layers="none") if run.sweep and look.layers == "auto" else look
     models = [_model(outcome, look, alone) for outcome in run.outcomes]
+    if run.sweep:  # only the first size that fails is shown in full
+        first = next((i for i, one in enumerate(run.outcomes) if not one.ok), None)
+        models = [model if i == first else model[:1] for i, model in enumerate(models)]
     # Models with nothing to show get a line each, after the others.
     blocks = [block for model in models if len(model) > 1 for block in model]
     if brief := [model[0] for model in models if len(model) == 1]:
         blocks.append("\n".join(brief))
+    if run.sweep:
+        said = "\n".join(map(look.wrap, sweep.conclusions(run.sweep)))
+        parts = [
+            look.bold(sweep.title(run.sweep)),
+            sweep.table(run.sweep),
+            sweep.chart(run.sweep),
+            said,
+        ]
+        blocks[:0] = filter(None, parts)
     if not alone:
         blocks.append(look.bold(wording.summary(run)))
     return wording.without_ci_commands("\n\n".join(blocks))

@@ -74,6 +74,8 @@ def description(outcome: Outcome) -> str:
     result = outcome.result
     parts = [count(len(result.layers), "layer"), result.state, result.format]
     parts.append("graph with unknown ops" if result.unknown_ops else _STRUCTURES[result.structure])
+    if result.hollow:
+        parts.append("built without memory")
     if result.device:
         parts.append(f"probed on {result.device}")
     if result.first_loss is not None:

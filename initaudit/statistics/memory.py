@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from initaudit.model.tensor import Tensor
+from initaudit.statistics.sampled import Sampled
 from initaudit.statistics.scan import Progress, Request, Scanner, scan
 from initaudit.statistics.spectrum import Spectrum, cost, spectrum
 from initaudit.statistics.summary import Stats
@@ -25,6 +26,8 @@ class Memory:
             base, factor = request.tensor.multiple_of or (None, 1.0)
             if base is not None and (known := self._stats.get((base.identity, request.parts))):
                 self._stats.setdefault(key, [stats.times(factor) for stats in known])
+            elif isinstance(request.tensor, Sampled) and key not in self._stats:
+                self._stats[key] = [request.tensor.stats(part) for part in request.parts]
             if key not in self._stats:
                 new[key] = request
         if new:
@@ -39,6 +42,7 @@ class Memory:
         Known spectra count against it too, so that the answer does not depend on earlier calls.
         """
         distinct = {(block[0].identity, block[1]): block for block in blocks}
+        distinct = {key: x for key, x in distinct.items() if not isinstance(x[0], Sampled)}
         chosen = set()
         for key in sorted(distinct, key=lambda key: cost(key[1])):
             if (budget := budget - cost(key[1])) >= 0:

@@ -121,7 +121,7 @@ def _constant_sample(count: int, value: float) -> Sample:
     return Sample(count, zero_share=float(count > 0 and value == 0))
 
 
-def _sample(sample: Array) -> Sample:
+def sample_of(sample: Array) -> Sample:
     values = np.sort(sample[np.isfinite(sample)]).astype(np.float64)
     count = len(values)
     if not count or values[0] == values[-1]:
@@ -206,7 +206,7 @@ def condense(partial: Partial) -> Stats:
         mean, std = partial.low, 0.0
     with np.errstate(all="ignore"):
         sample = (
-            _constant_sample(len(partial.sample), mean) if constant else _sample(partial.sample)
+            _constant_sample(len(partial.sample), mean) if constant else sample_of(partial.sample)
         )
         matrix = None if partial.sketch is None else _matrix(partial.sketch, partial.scale)
     counts = (size, partial.nans, partial.infinities)

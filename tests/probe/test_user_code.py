@@ -10,7 +10,8 @@ from initaudit.probe import extras
 from initaudit.probe.batch import prepare
 from initaudit.probe.inputs import InputSpec, parse_inputs
 from initaudit.probe.live import read_state_dict
-from initaudit.probe.user_code import build_model
+from initaudit.probe.user_code import load
+from initaudit.subject import Loaded, Subject
 from tests.probe import zoo
 
 CODE = """
@@ -28,6 +29,11 @@ def broken():
 def number():
     return 3
 """
+
+
+def build_model(code, weights=None):
+    module = Loaded(Subject(code=code)).module
+    return module, load(module, weights, code) if weights else []
 
 
 @pytest.fixture(autouse=True)

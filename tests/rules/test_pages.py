@@ -45,6 +45,8 @@ def monitored(module, optimizer):
 def findings(rule, names):
     """Audit the example's ``model``, with whatever else the example defines around it."""
     module, example = names["model"], names.get("example")
+    if not isinstance(module, nn.Module):
+        return initaudit.audit(module).outcome.result.findings
     if "earlier" in names:
         return initaudit.audit(module, compare=names["earlier"]).outcome.result.findings
     if "optimizer" in names:

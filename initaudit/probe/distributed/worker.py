@@ -66,7 +66,9 @@ class Worker:
         Every rank traces, in case the model's own code calls a collective.
         """
         if isinstance(self._live, nn.Module):
-            self.model = read_module(self._live, self._inputs, probe, device, replacements)
+            self.model = read_module(
+                self._live, self._inputs, probe, device, replacements, alone=False
+            )
         else:
             self.model = read_state_dict(self._live)
         for key, tensor in self.model.tensors.items():
