@@ -15,17 +15,17 @@ class MLP(nn.Module):
         return self.head(x)
 
 
-def xavier() -> MLP:
+def xavier(depth: int = 24, width: int = 48) -> MLP:
     """Faulty: Xavier does not make up for the half of the variance that a ReLU removes."""
-    model = MLP()
+    model = MLP(depth, width)
     for weight in model.parameters():
         nn.init.xavier_normal_(weight)
     return model
 
 
-def he() -> MLP:
+def he(depth: int = 24, width: int = 48) -> MLP:
     """Healthy."""
-    model = xavier()
+    model = xavier(depth, width)
     for layer in model.layers:
         nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
     return model

@@ -150,10 +150,15 @@ class Facts:
         """The flow as it would be if these tensors, and their ties, had other moments."""
         changed = {tie: moments for name, moments in changed.items() for tie in self.ties(name)}
 
+        recorded = self.model.record.tensors if self.model.record else {}
+
         def values(name: str, label: str) -> Moments:
             if name in changed:
                 return changed[name]
             stats = self.layer_named[name].stats_of(label) if label else self.stats[name]
+            # The verdict on recorded code must not depend on the draw.
+            if law := recorded[name].law if name in recorded and not label else None:
+                return Moments(law.mean, law.std * law.std).clipped()
             return Moments(stats.mean, stats.std * stats.std).clipped()
 
         return Flow(self.placement, values, self.measured if measured else {})

@@ -21,7 +21,7 @@ _REPORT = r"""(?x)\A( \s*\Z | \#\#\ initaudit: | \{\s*"version":\ 1,\s*"models"
     | (?s:\{\s*"\$schema".{,300}"initaudit" | <\?xml.{,100}"initaudit")
     | (?s:<!DOCTYPE.{,999}<title>initaudit)
     | ::\w+\ file=.*title=initaudit | [\d,]+\ models?:\ \d | No\ model\ to\ audit
-    | .*:\ (passed|failed)\ with\ .*\(.*layers?, | Signal\ by\ .*\n\nlayer\
+    | .*:\ (passed|failed)\ with\ .*\(.*layers?, | Signal\ by\ .*\n\nlayer
     | Repaired\ [\d,]+\ tensor | Nothing\ .*repair )"""
 _PLAN = r"(?s)\A(\s*\Z|(import re\s+)?import torch\nfrom torch import nn\n.*\(\)\ndef initialize)"
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from functools import partial
@@ -12,7 +13,9 @@ import torch
 from torch import nn
 
 from initaudit.probe import inputs
+from initaudit.probe.denoisers import denoiser_inputs
 from initaudit.probe.inputs import ROWS, TOKENS, VECTOR_ROWS, InputSpec, as_arguments
+from initaudit.probe.modules import config_of
 from initaudit.probe.tensors import is_dense, type_name
 
 #: A trace needs no statistics, but a batch norm needs two rows.
@@ -169,6 +172,10 @@ def guess_inputs(module: nn.Module, *, probe: bool) -> list[tuple[InputSpec, ...
     """Inputs that the first layer would take, the likeliest first."""
     layer = first_layer(module)
     rows = ROWS if probe else TRACE_ROWS
+    forward = inspect.getattr_static(module, "forward")
+    arguments = inspect.signature(forward).parameters if inspect.isfunction(forward) else ()
+    if found := denoiser_inputs(arguments, config_of(module), rows):
+        return found
     if _is(layer, "Embedding"):
         ids = InputSpec((rows, TOKENS), "int64")
         if getattr(getattr(module, "config", None), "is_encoder_decoder", False):

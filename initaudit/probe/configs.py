@@ -33,7 +33,9 @@ def _library(name: str, path: Path) -> Any:
 
 def _local(settings: Any) -> Any:
     if not isinstance(settings, dict):
-        return settings
+        return [*map(_local, settings)] if isinstance(settings, list) else settings
+    if settings.keys() == {"__float__"}:  # how transformers spells infinity
+        return float(settings["__float__"])
     kept = {key: _local(value) for key, value in settings.items() if not _DROPPED.fullmatch(key)}
     return kept | ({"use_pretrained_backbone": False} if "use_pretrained_backbone" in kept else {})
 

@@ -60,9 +60,9 @@ def unsaved_tensors(root: nn.Module) -> dict[str, torch.Tensor]:
 
 
 def config_of(root: nn.Module) -> dict[str, Any]:
-    """The outermost ``config``, as transformers and its imitators keep one."""
+    """The outermost ``config``, as transformers, diffusers and their imitators keep one."""
     for module in root.modules():
-        config = vars(module).get("config")
+        config = vars(module).get("config", vars(module).get("_internal_dict"))
         if callable(to_dict := getattr(config, "to_dict", None)):
             config = to_dict()
         if isinstance(config, Mapping):

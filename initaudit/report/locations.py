@@ -40,8 +40,8 @@ def annotated(outcome: Outcome, finding: Finding) -> Location:
 
 def excerpts(finding: Finding) -> list[str]:
     """The guilty lines, as a compiler shows them."""
-    lines = []
-    for location in finding.locations[:MOST_SHOWN]:
+    lines, most = [], MOST_SHOWN if finding.severity else 1
+    for location in finding.locations[:most]:
         code, margin = location.text.strip(), " " * len(str(location.line))
         lines.append(f"{margin}--> {printable(shown(location))}:{location.line}")
         lines += [f"{location.line} | {printable(code)[:LONGEST_LINE]}"] * bool(code)
@@ -50,5 +50,5 @@ def excerpts(finding: Finding) -> list[str]:
             indent = len(location.text) - len(location.text.lstrip())
             stop = min(end - indent if last == location.line else len(code), LONGEST_LINE)
             lines.append(f"{margin} | {' ' * (start - indent)}{'^' * (stop - start + indent)}")
-    more = len(finding.locations) - MOST_SHOWN
+    more = (len(finding.locations) - most) * bool(finding.severity)
     return lines + [f"and {count(more, 'more line')}, in the JSON report"] * (more > 0)

@@ -104,6 +104,9 @@ def mean_dominance(stats: Stats, matrix: Matrix) -> float:
     n, m = matrix.rows.total, matrix.columns.total
     if abs(stats.mean) * math.sqrt(stats.size) < 2 * SIGMAS * stats.std:
         return 0.0
+    # A few values may lie close together by chance. This is Student's t as a normal deviate.
+    if (stats.size - 1) * 2 * math.log(stats.rms / (stats.std or 1e-300) or 1) < SIGMAS**2:
+        return 0.0
     return (
         abs(stats.mean) * math.sqrt(n * m) / ((stats.std or 1e-300) * (math.sqrt(n) + math.sqrt(m)))
     )

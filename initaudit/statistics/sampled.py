@@ -71,7 +71,7 @@ class Sampled(Tensor):
 
     def stats(self, part: Part) -> Stats:
         population = self.population(part)
-        stats = _moments(population.values.astype(np.float32).tobytes())
+        stats = _moments(np.sort(population.values).astype(np.float32).tobytes())
         nans, infinities = (count * part.size // stats.size for count in stats[1:3])
         sample: Sample = stats.sample._replace(size=min(part.size, SAMPLE))
         stats = stats._replace(size=part.size, nans=nans, infinities=infinities, sample=sample)

@@ -22,25 +22,30 @@ from initaudit.probe.recording.history import (
 )
 from initaudit.probe.tensors import is_dense
 
-#: Draws that meet in one formula have to be independent, so their samples take turns among these.
-ORDERS = 16
+#: Any odd step visits every place in the sample before it repeats one.
+STRIDE = 1531
 _CONSTANTS = {"zeros": 0.0, "zero": 0.0, "ones": 1.0}
 #: Scaling a matrix, or flipping the signs of its columns, leaves it orthogonal.
 _SCALINGS = ("mul", "div", "neg")
 
 
 @cache
-def _quantiles(normal: bool, order: int) -> torch.Tensor:
+def _quantiles(normal: bool) -> torch.Tensor:
     """Evenly spaced quantiles with a mean of zero and a std of one, shuffled."""
-    shuffle = torch.Generator().manual_seed(order)
+    shuffle = torch.Generator().manual_seed(0)
     values = (torch.randperm(SAMPLE, generator=shuffle, device="cpu").double() + 0.5) / SAMPLE - 0.5
     values = (2 * values).erfinv() if normal else values
     return values / values.std(correction=0)
 
 
 @lru_cache(maxsize=1024)
+def _twice(normal: bool, mean: float, std: float) -> torch.Tensor:
+    return (_quantiles(normal) * std + mean).float().repeat(2)
+
+
 def sample_of_draw(normal: bool, mean: float, std: float, order: int = 0) -> torch.Tensor:
-    return (_quantiles(normal, order) * std + mean).float()
+    """Draws that meet in one formula have to be independent, so each starts at another place."""
+    return _twice(normal, mean, std).narrow(0, order * STRIDE % SAMPLE, SAMPLE)
 
 
 @lru_cache(maxsize=256)
@@ -129,14 +134,17 @@ def _moved(call: Call, look: bool) -> Content:
     places = torch.arange(SAMPLE, device="cpu").double() * edges[-1] / SAMPLE
     shares = [(low <= places) & (places < high) for low, high in pairwise(edges)]
     pairs = [(content_of(x, look), at) for x, at in zip(parts, shares, strict=True) if at.any()]
-    return mixture(pairs)._replace(orthogonal=False) if pairs else COMPUTED
+    mixed = mixture(pairs) if pairs else COMPUTED
+    # Moved values no longer line up with those that they came from.
+    sample = None if mixed.sample is None else mixed.sample.roll(1)
+    return mixed._replace(sample=sample, orthogonal=False)
 
 
 def content_after(call: Call, order: int, look: bool) -> Content:
     """``order`` counts the draws. It is called before the op runs."""
     effect = call.op.effect
     if effect is Effect.DRAWS:
-        return _drawn(call, order % ORDERS)
+        return _drawn(call, order)
     if effect is Effect.FILLS:
         return _filled(call)
     if effect is Effect.COPIES and call.sources:
@@ -152,6 +160,6 @@ def content_after(call: Call, order: int, look: bool) -> Content:
         return Content(Provenance.DRAWN)
     operands = [content_of(x) for x in call.tensors]
     if call.op.name == "linalg_qr" and operands[0].state:
-        sample = sample_of_draw(True, 0, max(call.sources[0].shape) ** -0.5, order % ORDERS)
+        sample = sample_of_draw(True, 0, max(call.sources[0].shape) ** -0.5, order)
         return operands[0]._replace(sample=sample, orthogonal=True)
     return COMPUTED

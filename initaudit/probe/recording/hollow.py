@@ -163,7 +163,8 @@ class HollowRecorder(Recorder):
             return call.run_on(lambda _: sample), False
         known = effect in _SAMPLED or content.orthogonal
         known = known and (content.sample is not None or content.provenance is Provenance.UNWRITTEN)
-        if not known and self._with_values(call):
+        is_table = content.sample is not None and len(content.sample) > 1 and not content.state
+        if (is_table or not known) and self._with_values(call):
             return call.run(), False
         return self._skipped(call, content)
 
@@ -188,6 +189,8 @@ class HollowRun(CallMode):
     def handle(self, call: Call) -> Any:
         grows = call.op.effect in (Effect.POINTWISE, Effect.ALLOCATES, Effect.FILLS, Effect.DRAWS)
         vast = grows and not call.targets and _result_size(call) > LARGEST_REAL
+        floats = (x for x in call.sources if x.is_floating_point())
+        vast = vast or call.op.name == "bmm" or any(x.numel() > LARGEST_REAL for x in floats)
         if not any(map(is_hollow, call.tensors)) and not vast:
             return call.run()
         if call.targets:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from initaudit.analysis.placement import MOST_PIECES
 from initaudit.model.record import Law, Location, Provenance, Record, Voided, Written
 from initaudit.probe.recording.history import Content, History, Write, history_of
 from initaudit.probe.recording.regions import Region
@@ -107,6 +108,8 @@ def _undone(key: str, history: History, counts: Mapping[Any, int]) -> Iterator[V
     meant = [x for x in replaced if not (x.placeholder or x.site.default) and x.site.line]
     # Of several inits in turn, only the last was the author's word on this tensor.
     meant = [x for x in meant if x.site.line != blanket.line]
+    # A padding row is no part of a tensor's distribution, as a gate or a piece of it is.
+    meant = [x for x in meant if not x.region or MOST_PIECES * x.region.size >= history.size]
     for write in meant[-1:]:
         law = _law(write.content)
         specific = BLANKET * counts[write.site.line] <= counts[blanket.line]
