@@ -123,6 +123,7 @@ def audit(
     probe: bool = False,
     device: Any = None,
     *,
+    loss: Callable[[Any], Any] | None = None,
     activation: str | None = None,
     exact_rank: bool | None = None,
     select: str | Iterable[str] | None = None,
@@ -139,7 +140,8 @@ def audit(
     A class or function that returns a module is called, and its writes are recorded.
 
     ``example_inputs`` is a tuple of arguments or a dict of keyword arguments. It serves to trace
-    a module's graph; with ``probe`` the model is also run on it, on ``device``. ``compare`` is an
+    a module's graph; with ``probe`` the model is also run on it, on ``device``. ``loss`` takes the
+    output to the number that is differentiated, and implies ``probe``. ``compare`` is an
     earlier state of the model, of any of the same kinds. ``details`` adds histograms and spectra
     to the HTML report. ``config`` is a settings file, True for the nearest, or False for none.
     The other keywords are settings, such as ``recipe`` or ``precision``, and win over that file.
@@ -153,7 +155,9 @@ def audit(
         accepted: Path | Literal[True] = Path(baseline) if baseline else True
         return Auditor(Projects(config), arguments, accepted, earlier, details).audit(subject)
 
-    subject = Subject.of(model)._replace(example_inputs=example_inputs, probe=probe, device=device)
+    subject = Subject.of(model)._replace(
+        example_inputs=example_inputs, probe=probe or loss is not None, device=device, loss=loss
+    )
     earlier = [] if compare is None else [Subject.of(compare)]
     return _report(work, subject, *earlier)
 

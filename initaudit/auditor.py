@@ -154,7 +154,7 @@ class Auditor:
             )
             appeared = [one for one in result.findings if not accepted.is_known(one, then)]
             resolved = [one for one in merge(before) if accepted.is_gone(one, now)]
-            comparison = Comparison(*history.changes, appeared, resolved)
+            comparison = Comparison(*history.changes[:2], appeared, resolved)
         file = next(iter(loaded.files), None)
         if loaded.subject.path and loaded.subject.path.is_file():
             file = str(loaded.subject.path)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import chdir
 from dataclasses import replace
 from pathlib import Path
@@ -38,6 +38,8 @@ class Subject(NamedTuple):
     folder: Path = Path()
     #: The processes that hold ``live`` between them, if it is distributed.
     ranks: Ranks | None = None
+    #: From the model's output to the number that the probe differentiates.
+    loss: Callable[[Any], Any] | None = None
     #: Arguments of ``code``, or settings of its config, that a sweep changes.
     changes: Mapping[str, Any] = MappingProxyType({})
 
@@ -123,16 +125,17 @@ class Loaded:
         return module
 
     def _build(self) -> Model:
-        subject, self.module, notes = self.subject, self._construct(), []
+        subject, self.module = self.subject, self._construct()
         if self.stored:
             from initaudit.probe.user_code import load
 
-            notes = load(self.module, self.stored, str(subject.code))
+            unmatched, notes = load(self.module, self.stored, str(subject.code))
         model = self._read(subject.probe, {})
         changed = ", ".join(f"{name}={value!r}" for name, value in subject.changes.items())
         model.path = f"{subject.key}" + f" with {changed}" * bool(changed)
-        model.notes += notes
         if self.stored:
+            model.notes += notes
+            model.unmatched.append(unmatched)
             model.steps, model.extras = self.stored.steps, self.stored.extras
         if subject.config and model.record:
             from initaudit.probe.configs import with_settings
@@ -165,17 +168,28 @@ class Loaded:
         own = self.model
         record = own.record and own.record.without(replacements)
         return replace(
-            ran, record=record, path=own.path, steps=own.steps, extras=own.extras, notes=own.notes
+            ran,
+            record=record,
+            unmatched=own.unmatched,
+            path=own.path,
+            steps=own.steps,
+            extras=own.extras,
+            notes=own.notes,
         )
 
     def _read(self, probe: bool, replacements: Mapping[str, Tensor]) -> Model:
         inputs, device = self.subject.example_inputs, self.subject.device
+        runs_itself = hasattr(self.module, "named_parameters") and not self.subject.ranks
+        if self.subject.loss and not runs_itself:
+            raise UsageError("loss needs a module in this process alone, or code that builds one")
         if self.subject.ranks:
             return self.subject.ranks.read(probe, device, replacements)
         if hasattr(self.module, "named_parameters"):
             from initaudit.probe.live import read_module
 
-            return read_module(self.module, inputs, probe, device, replacements)
+            return read_module(
+                self.module, inputs, probe, device, replacements, loss=self.subject.loss
+            )
         model = self.stored or _read_state_dict(self.module)
         if probe:
             from initaudit.probe.files import probe_file

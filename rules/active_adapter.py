@@ -2,7 +2,9 @@
 
 ## What it finds
 
-Low-rank adapters beside a trained layer in which both factors are random.
+An untrained adapter whose update is not zero: LoRA, DoRA, AdaLoRA, LoHa or LoKr with every factor
+random, IA3 with factors that are not one, or DoRA with magnitudes that are not the base's. PiSSA
+and OLoRA take their update out of the base, and pass. So do trained adapters.
 
 ## Why it matters
 
@@ -38,27 +40,32 @@ nn.init.zeros_(model.up.weight)
 Hu et al. 2021, LoRA, section 4.1.
 """
 
-from initaudit.analysis.layers import Role, State
+from initaudit.diagnosis.adapters import active
 from initaudit.lint.rule import ORIGIN, WARNING, Audit, Outcomes, count, span
+from initaudit.model.adapters import Method, named_adapters
+from initaudit.repair.actions import Fill, Repair
 
 EXPLAINS = ORIGIN
 
 
 def check(audit: Audit) -> Outcomes:
-    facts, active = audit.facts, {}
-    for up in audit.layers():
-        if up.role is Role.ADAPTER and up.node is not None and (total := up.ahead.ends) is not None:
-            down = facts.layer_at.get(facts.topology.nodes[up.node].inputs[0])
-            near = [facts.layer_at.get(i) for i in facts.topology.behind(total)]
-            if down and down.fresh and any(x and x.state is State.TRAINED for x in near):
-                active[up] = facts.flow[facts.topology.branches[total]].rms / (
-                    facts.flow[total].rms or 1
-                )
-    if active:
-        yield audit.resetting(
-            WARNING,
-            active,
-            f"Both factors are random in {count(active, 'adapter')}, where the second should be "
-            f"zero. They make up {span(100 * share for share in active.values())}% of their "
-            "layer's output, so the trained model is disturbed before the first step.",
+    facts = audit.facts
+    if not facts.adapters:
+        return
+    # Without an adapter's names, a thin branch beside a fresh layer may be the architecture.
+    named = named_adapters(facts.tensors)
+    meant = [x for x in facts.adapters if x in named or not facts.is_fresh(x.base or "")]
+    found = active(facts)
+    if changing := {x: size for x in meant if (size := found.get(x.factors[0]))}:
+        repairs = [Repair(x.factors[0], Fill(float(x.method is Method.SCALING))) for x in changing]
+        message = (
+            f"No factor is neutral in {count(changing, 'adapter')}, so each changes its layer "
         )
+        message += f"by {span(100 * size for size in changing.values())}% before the first step."
+        yield audit.finding(WARNING, (repair.tensor for repair in repairs), message, repairs)
+    if magnitudes := [x.magnitude for x in meant if x.magnitude and x.magnitude in found]:
+        message = (
+            f"In {count(magnitudes, 'adapter')} the magnitudes are not the lengths of the base "
+        )
+        message += "weight's rows, so the layer is rescaled before the first step."
+        yield audit.finding(WARNING, magnitudes, message, [None])

@@ -36,6 +36,7 @@ Zhang et al. 2019, Fixup Initialization; Hu et al. 2021, LoRA.
 
 from initaudit.analysis.facts import Facts
 from initaudit.analysis.layers import Kind, State, VectorRole
+from initaudit.diagnosis.adapters import cannot_learn, zero_factors
 from initaudit.diagnosis.zeros import never_trained, sees_input
 from initaudit.lint.rule import ERROR, PATTERN, WARNING, Audit, Outcomes, count
 
@@ -48,8 +49,17 @@ def _next_is_zero(facts: Facts, node: int, zeros: dict[str, int]) -> bool:
     return bool(layers) and all(layer.name in zeros for layer in layers)
 
 
+def _of_adapters(audit: Audit) -> Outcomes:
+    stuck = [x for x in audit.facts.adapters if cannot_learn(audit.facts, x)]
+    if names := [name for x in stuck for name in zero_factors(audit.facts, x)[1:]]:
+        message = f"Several factors are zero in {count(stuck, 'adapter')}, where one should be. No "
+        message += "factor then gets a gradient, so the adapter never trains."
+        yield audit.resetting(ERROR, names, message)
+
+
 def check(audit: Audit) -> Outcomes:
     facts, ahead = audit.facts, audit.facts.topology.ahead
+    yield from _of_adapters(audit)
     zeros = {
         x.name: x.node for x in audit.layers(State.CONSTANT) if x.stats.zero and x.node is not None
     }

@@ -63,7 +63,7 @@ def _oversized(
 
 def check(audit: Audit) -> Outcomes:
     facts = audit.facts
-    judged = {layer for layer in facts.layers if layer.fresh}
+    judged = {layer for layer in facts.layers if layer.fresh and layer.name not in facts.adapting}
     limit = audit.threshold("warning_logit_std")
     for harmful in (True, False):
         gains, logits, sure = dict[tuple[Layer, int | None], float](), [], True

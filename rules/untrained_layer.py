@@ -1,9 +1,10 @@
-"""A fresh layer sits inside a trained network.
+"""A part of a trained network is fresh.
 
 ## What it finds
 
-Fresh layers with trained ones both before and after them. A new head, a new first layer, an
-adapter, a router and a new branch that ends in zeros are normal, and pass.
+Fresh blocks, embeddings, norms and LayerScales in a trained body, and whatever `--pretrained` names
+but was never loaded. A new head, one new first layer, an adapter, a router and a new branch that
+starts at zero are normal, and pass. `--fresh` accepts any other.
 
 ## Why it matters
 
@@ -34,46 +35,55 @@ The documentation of `load_state_dict`, on `strict=False`.
 """
 
 from initaudit.analysis.facts import Facts
-from initaudit.analysis.layers import Role, State
+from initaudit.analysis.layers import State
+from initaudit.analysis.pipeline import analyse
+from initaudit.diagnosis.loading import Body, is_kept
+from initaudit.lint.account import modules_of
 from initaudit.lint.rule import ORIGIN, WARNING, Audit, Outcomes, count
 
 EXPLAINS = ORIGIN
-#: LayerScale starts at 1e-4 or less where a branch is meant to begin as a no-op.
-SHUT = 1e-3
+MOST_MODULES = 4
+_UNFIXABLE = "only the checkpoint that they were trained in has these weights"
 
 
-def _silent_branches(facts: Facts) -> set[int | None]:
-    """The residual sums whose branch starts as a no-op."""
-    nodes = [x.node for x in facts.layers if x.stats.zero and x.node is not None]
-    nodes += [v.node for v in facts.vectors.values() if v.multiplies and v.stats.peak < SHUT]
-    return {facts.topology.ahead[node].ends for node in nodes} - {None}
+def _fresh(facts: Facts) -> set[str]:
+    """A zero table or an unwritten tensor was not loaded either, but other rules name those."""
+    return {
+        n for n, state in facts.states.items() if state is State.FRESH and not is_kept(facts, n)
+    }
+
+
+def _places(facts: Facts, names: list[str], fresh: set[str]) -> str:
+    kept = (name for name in facts.tensors if name not in fresh and facts.is_parameter(name))
+    modules = modules_of(names, kept)
+    return ", ".join(modules[:MOST_MODULES]) + " and others" * (len(modules) > MOST_MODULES)
+
+
+def _never_loaded(audit: Audit) -> Outcomes:
+    """The user's word says what should be trained, so here the evidence has to speak alone."""
+    facts = audit.facts
+    evident = analyse(facts.model, facts.hints._replace(pretrained=()), facts.memory)
+    fresh = _fresh(evident) & facts.declared_trained - facts.adapting
+    weights = [
+        *(x.name for x in evident.layers),
+        *(v.name for v in evident.vectors.values() if v.multiplies),
+    ]
+    if names := [name for name in dict.fromkeys(weights) if name in fresh]:
+        message = f"Declared pretrained, but never loaded: {_places(facts, names, fresh)}. The "
+        message += f"values of {count(names, 'tensor')} are as an initializer leaves them."
+        yield audit.finding(WARNING, names, message, unfixable=_UNFIXABLE)
 
 
 def check(audit: Audit) -> Outcomes:
     facts = audit.facts
+    if facts.declared_trained:
+        yield from _never_loaded(audit)
     if facts.state is not State.MIXED:
         return
-    nodes = facts.topology.nodes
-    trained = {x.node for x in facts.layers if x.state is State.TRAINED}
-    trained |= {v.node for v in facts.vectors.values() if v.state is State.TRAINED}
-    after, before = set(trained), set(trained)
-    for index, node in enumerate(nodes):
-        if not after.isdisjoint(node.inputs):
-            after.add(index)
-    for index in reversed(range(len(nodes))):
-        if index in before:
-            before.update(nodes[index].inputs)
-    silent = _silent_branches(facts)
-    between = [x for x in audit.layers() if x.node in after and x.node in before]
-    body = [x for x in between if x.role not in (Role.ADAPTER, Role.ROUTER)]
-    layers = [x for x in body if x.state is State.FRESH and x.ahead.branch not in silent]
-    if layers:
-        message = f"The weights are a fresh random draw in {count(layers, 'layer')} between "
-        message += "trained ones, where trained weights are expected. What the earlier layers "
-        message += "learned is scrambled."
-        yield audit.finding(
-            WARNING,
-            layers,
-            message,
-            unfixable="only the checkpoint that they were trained in has these weights",
+    fresh = _fresh(facts)
+    if names := [x for x in Body(facts, fresh).fresh_parts() if x not in facts.declared_fresh]:
+        message = (
+            f"Fresh within a trained body: {_places(facts, names, fresh)}. What the other layers "
         )
+        message += "learned is scrambled. If that is meant, name them with --fresh."
+        yield audit.finding(WARNING, names, message, unfixable=_UNFIXABLE)

@@ -1,9 +1,12 @@
-"""Rows of an embedding are empty.
+"""Rows of an embedding were never trained.
 
 ## What it finds
 
 Token tables in which several rows are zero or a million times smaller than the rest. A single such
 row is taken for padding, and passes.
+
+Also rows that were added to the end of a trained output table, and take over the softmax. A run
+measures that; from a file it follows from the last norm. `--fix` sets only those rows.
 
 ## Why it matters
 
@@ -32,14 +35,29 @@ Hewitt 2021, Initializing New Word Embeddings for Pretrained Language Models.
 """
 
 from initaudit.analysis.layers import Role, State
+from initaudit.diagnosis.vocabulary import dominant_new_rows, mean_row
 from initaudit.lint.rule import PATTERN, WARNING, Audit, Outcomes
+from initaudit.repair.actions import MeanOfRows, Region, Repair
 
 EXPLAINS = PATTERN
 #: Tables have a padding row, and some a second reserved one.
 THRESHOLDS = {"rows": 3}
 
 
+def _added(audit: Audit) -> Outcomes:
+    for table, start, share in dominant_new_rows(audit.facts):
+        total = table.tensor.shape[0]
+        effect = "are predicted to take most" if share is None else f"take {share:.0%}"
+        message = f"The last {total - start:,} of {total:,} rows are new, and {effect} of the "
+        message += "probability, so the loss starts far above the trained model's."
+        action = MeanOfRows(start, tuple(mean_row(table, start).tolist()))
+        yield audit.finding(
+            WARNING, [table], message, [Repair(table.name, action, Region(0, start, total))]
+        )
+
+
 def check(audit: Audit) -> Outcomes:
+    yield from _added(audit)
     for table in audit.facts.layers:
         judged = table.fresh or table.state is State.TRAINED
         if table.role is not Role.TOKEN or not judged or not table.matrices:

@@ -12,6 +12,7 @@ from initaudit.analysis.propagation.moments import Moments
 from initaudit.analysis.reparametrized import Reparametrized
 from initaudit.analysis.topology import Topology
 from initaudit.model import ops
+from initaudit.model.adapters import Adapter
 from initaudit.model.guesses import Guesses
 from initaudit.model.hints import Hints
 from initaudit.model.measurements import Measured
@@ -51,6 +52,8 @@ class Facts:
     #: The state of each tensor, and of the model.
     states: Mapping[str, State]
     state: State
+    #: What the user said of some of them.
+    declared: Mapping[str, State]
 
     @property
     def topology(self) -> Topology:
@@ -64,6 +67,22 @@ class Facts:
     @property
     def rebuilt(self) -> bool:
         return self.model.graph is None
+
+    @property
+    def adapters(self) -> list[Adapter]:
+        return self.placement.adapters
+
+    @property
+    def adapting(self) -> set[str]:
+        return self.placement.adapting
+
+    @cached_property
+    def declared_fresh(self) -> set[str]:
+        return {name for name, state in self.declared.items() if state is State.FRESH}
+
+    @cached_property
+    def declared_trained(self) -> set[str]:
+        return set(self.declared) - self.declared_fresh
 
     @cached_property
     def layer_named(self) -> dict[str, Layer]:
@@ -83,8 +102,8 @@ class Facts:
 
     @cached_property
     def learning(self) -> list[Layer]:
-        """The layers that the network uses and, if it trains any, trains."""
-        used = [layer for layer in self.layers if layer.role is not Role.UNUSED]
+        """The layers that the network uses and, if it trains any, trains. Adapters are apart."""
+        used = [layer for layer in self.layers if layer.role not in (Role.UNUSED, Role.ADAPTER)]
         if any(layer.tensor.trainable for layer in self.layers):
             return [layer for layer in used if layer.tensor.trainable is not False]
         return used
@@ -96,7 +115,7 @@ class Facts:
 
     def is_parameter(self, name: str) -> bool:
         """As opposed to a mask, a statistic or another buffer."""
-        if name in self.layer_named or name in self.vectors:
+        if name in self.layer_named or name in self.vectors or name in self.adapting:
             return True
         trainable = self.tensors[name].trainable
         if trainable is None:

@@ -21,7 +21,7 @@ def healthy_std(facts: Facts, layer: Layer) -> float:
             # A token's own logit grows with the width, not with its root.
             return min(MODEST_STD, 1 / math.sqrt(layer.fan_out))
         return 1 / math.sqrt(layer.fan_out) if facts.attentions else 1.0
-    if layer.role is Role.ADAPTER and layer.ahead.ends is not None:
+    if layer.role is Role.ADAPTER and any(x.factors[0] == layer.name for x in facts.adapters):
         return 0.0
     if layer.role is Role.BRANCH_END and not layer.ahead.norm:
         return 1 / math.sqrt(layer.fan_in * facts.topology.depth) / layer.multiplier

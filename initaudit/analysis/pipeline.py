@@ -15,6 +15,7 @@ from initaudit.analysis.reparametrized import fold
 from initaudit.analysis.schemes import closest_scheme
 from initaudit.analysis.state import Training
 from initaudit.analysis.topology import Topology
+from initaudit.model.adapters import named_adapters
 from initaudit.model.graph import Graph
 from initaudit.model.guesses import Guess, Guesses
 from initaudit.model.hints import Hints, lookup
@@ -37,7 +38,11 @@ def place(
     if graph is None:
         from initaudit.rebuild.graph import rebuild
 
-        graph = rebuild(model, tensors, hints, guesses)
+        # An adapter starts as a no-op, and is judged by itself.
+        adapting = {name for adapter in named_adapters(tensors) for name in adapter.tensors}
+        graph = rebuild(
+            model, {k: x for k, x in tensors.items() if k not in adapting}, hints, guesses
+        )
     graph, measured = lower(graph, tensors, measured)
     placement = Placement(Topology(graph), tensors, hints, model.structure)
     if not hints.activations:
@@ -104,7 +109,8 @@ def analyse(
 ) -> Facts:
     """``overturned`` is a guess about a rebuilt graph that is to be made the other way."""
     memory, tensors, guesses = memory or Memory(), fold(model.tensors), Guesses(overturned)
-    declared = {**recorded_states(model, tensors), **declared_states(model, tensors, hints)}
+    stated = declared_states(model, tensors, hints)
+    declared = {**recorded_states(model, tensors), **stated}
     placement, measured = place(model, tensors, under_own_keys(model, hints), guesses)
 
     placed = {layer.name for layer in placement.places}
@@ -130,7 +136,7 @@ def analyse(
         Layer(**vars(x), state=state, scheme=_scheme(model, x) if state in INITIAL else None)
         for x, state in zip(weights, states, strict=True)
     ]
-    state = training.of_model(states)
+    state = training.of_model(states, declared)
     owners = {name: layer for layer in layers for name in layer.biases}
     vectors = {}
     for name, (role, node, offset, _) in placement.uses.vectors.items():
@@ -143,4 +149,6 @@ def analyse(
     named_states |= declared
     named_states |= {x.name: x.state for x in vectors.values()} | {x.name: x.state for x in layers}
     given, statistics = (model, hints, memory, guesses), (tensors, stats, extra_stats)
-    return Facts(*given, placement, measured, *statistics, layers, vectors, named_states, state)
+    return Facts(
+        *given, placement, measured, *statistics, layers, vectors, named_states, state, stated
+    )

@@ -9,6 +9,7 @@ from initaudit.analysis.layers import ATTENTION_SLOTS, Kind, Place, Role
 from initaudit.analysis.topology import Ahead, Topology
 from initaudit.analysis.uses import Operand, Use, Uses
 from initaudit.model import ops
+from initaudit.model.adapters import Adapter, Method, named_adapters
 from initaudit.model.hints import Hints, lookup
 from initaudit.model.ops import Source
 from initaudit.model.tensor import Tensor
@@ -74,47 +75,57 @@ class Placement:
     ) -> None:
         """``source`` says where the graph came from."""
         self.topology, self.uses = topology, Uses(topology, tensors)
-        self._tensors, self._hints, self._source = tensors, hints, source
-        self._adapters = {
-            i for pair in map(self._adapter, range(len(self.uses.layers))) for i in pair
-        }
+        self.tensors, self._hints, self._source = tensors, hints, source
+        self.adapters = named_adapters(tensors)
+        named = {name for adapter in self.adapters for name in adapter.tensors}
+        found = filter(None, map(self._adapter, range(len(self.uses.layers))))
+        self.adapters += [adapter for adapter in found if named.isdisjoint(adapter.factors)]
+        #: The names of all that the adapters are made of.
+        self.adapting = {name for adapter in self.adapters for name in adapter.tensors}
         uses = [*self.uses.layers, *self._unused()]
         self.places = [self._place(index, use) for index, use in enumerate(uses)]
 
     def _unused(self) -> Iterator[Use]:
         """Weights that no op uses: an idle head, an expert that no token chose, a frozen copy."""
         stored = (node.op for node in self.topology.nodes if isinstance(node.op, ops.Stored))
-        used = {self._tensors[op.name].identity for op in stored}
-        for name, tensor in self._tensors.items():
-            is_weight = len(tensor.shape) > 1 and tensor.size and name.endswith("weight")
+        used = {self.tensors[op.name].identity for op in stored}
+        for name, tensor in self.tensors.items():
+            is_weight = name.endswith("weight") or name in self.adapting
+            is_weight = is_weight and len(tensor.shape) > 1 and tensor.size > 0
             if is_weight and tensor.identity not in used:
                 rows, columns, *kernel = tensor.shape
                 kind, taps = Kind.CONV if kernel else Kind.LINEAR, math.prod(kernel)
                 yield Use(Operand(name), None, kind, columns * taps, rows * taps, taps=taps)
 
-    def _adapter(self, index: int) -> tuple[int, ...]:
+    def _adapter(self, index: int) -> Adapter | None:
         """This layer and the narrow one that feeds it, if the pair runs beside a single layer."""
         topology, uses, use = self.topology, self.uses, self.uses.layers[index]
         assert use.node is not None
         total = topology.ahead[uses.outputs.get(index, use.node)].ends
         if total is None or use.kind is Kind.EMBEDDING or use.fan_in > ADAPTER_WIDTH * use.fan_out:
-            return ()
+            return None
         first = uses.layer_at.get(topology.nodes[use.node].inputs[0])
         (skip,) = (i for i in topology.nodes[total].inputs if i != topology.branches[total])
         beside = [
             uses.layer_at[i] for i in (skip, *topology.nodes[skip].inputs) if i in uses.layer_at
         ]
         if first is None or not beside:
-            return ()
-        return (first, index) if uses.layers[beside[0]].fan_in == uses.layers[first].fan_in else ()
+            return None
+        base, down = uses.layers[beside[0]], uses.layers[first]
+        factors = (use.operand.name, down.operand.name)
+        return (
+            Adapter(Method.LOW_RANK, factors, base.operand.name)
+            if base.fan_in == down.fan_in
+            else None
+        )
 
     def _role(self, index: int, use: Use, ahead: Ahead, users: list[ops.Op]) -> Role:
+        if use.operand.name in self.adapting:
+            return Role.ADAPTER
         if use.node is None:
             return Role.UNUSED
         if use.kind is Kind.EMBEDDING:
             return Role.POSITION if self.topology.static[use.node] else Role.TOKEN
-        if index in self._adapters:
-            return Role.ADAPTER
         if slots := self.uses.slots.get(index):
             return min(slots) if len(slots) == 1 else Role.QKV
         if ahead.ends is not None:
@@ -147,11 +158,11 @@ class Placement:
         bounds = uses.slices.get(index) or {
             op.bounds for op in users if isinstance(op, ops.Slice) and op.bounds
         }
-        parts = _parts(use, self._tensors[name], bounds, uses.slots.get(index, set()))
+        parts = _parts(use, self.tensors[name], bounds, uses.slots.get(index, set()))
         activation, source = self._activation(use, ahead)
         return Place(
             name=name,
-            tensor=self._tensors[name],
+            tensor=self.tensors[name],
             kind=use.kind,
             role=self._role(index, use, ahead, users),
             fan_in=max(use.fan_in, 1),

@@ -199,16 +199,33 @@ class Training:
             return State.TRAINED
         if not self.shown:
             return State.UNKNOWN if name in self._unexplained else State.FRESH
-        untouched = evidence is not Evidence.OTHER if owner else evidence is Evidence.EXACT
-        return State.FRESH if untouched and (owner or model is State.MIXED) else State.TRAINED
+        if owner:
+            return State.TRAINED if evidence is Evidence.OTHER else State.FRESH
+        return State.FRESH if name in self._unmoved and model is State.MIXED else State.TRAINED
 
-    def of_model(self, states: Sequence[State]) -> State:
-        """From the states of its layers."""
+    @cached_property
+    def _unmoved(self) -> set[str]:
+        """The norms and scales that hold exactly what an initializer gave them."""
+        exact = {name for name, evidence in self._evidence.items() if evidence is Evidence.EXACT}
+        factors = {
+            n: v for n, v in self._vectors.items() if v.role in (VectorRole.GAIN, VectorRole.SCALE)
+        }
+        found = {n: v.partner for n, v in factors.items() if {n, v.partner or n} <= exact}
+        # Training in half precision rounds every small step of a gain of one away.
+        halves = (self._placement.tensors[name].dtype.itemsize <= 2 for name in found)
+        if len(found) == len(factors) and not any(found.values()) and all(halves):
+            return set()
+        return {name for pair in found.items() for name in pair if name}
+
+    def of_model(self, states: Sequence[State], declared: Mapping[str, State]) -> State:
+        """From the states of its layers, and of its norms."""
         pairs = list(zip(self._layers, states, strict=True))
         used = [pair for pair in pairs if pair[0].role is not Role.UNUSED] or pairs
         if any(state is State.TRAINED for _, state in used):
-            body = (state for layer, state in used if layer.role is not Role.POSITION)
-            return State.MIXED if State.FRESH in body else State.TRAINED
+            body = (state for _, state in used)
+            unmoved = (State.FRESH for name in self._unmoved if self.shown and name not in declared)
+            vectors = (declared.get(name) for name in self._vectors)
+            return State.MIXED if State.FRESH in (*body, *unmoved, *vectors) else State.TRAINED
         if self.shown and (not used or State.FRESH not in states):
             return State.TRAINED
         unknown = any(state is State.UNKNOWN for _, state in used)

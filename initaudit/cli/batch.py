@@ -46,12 +46,12 @@ def complain(error: BaseException, name: str = "") -> str:
     return message
 
 
-def _inputs(specs: Sequence[str]) -> Any:
+def _inputs(specs: Sequence[str], folder: Path = Path()) -> Any:
     if not specs:
         return None
     from initaudit.probe.inputs import parse_inputs
 
-    return parse_inputs(specs)
+    return parse_inputs(specs, folder)
 
 
 class Batch:
@@ -121,7 +121,7 @@ class Batch:
             Subject(
                 Path(os.path.relpath(project.root / one["weights"])) if "weights" in one else None,
                 one["model"],
-                example_inputs=_inputs(one.get("input", ())),
+                example_inputs=_inputs(one.get("input", ()), project.root),
                 probe=flags.probe or one.get("probe", False),
                 device=flags.device,
                 folder=project.root,

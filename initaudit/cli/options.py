@@ -132,7 +132,7 @@ def command() -> click.Command:
         _value(
             "--input inputs",
             "SPEC",
-            "An example input, such as 8x3x224x224 or input_ids=8x128:int64; repeatable.",
+            "An example input, as 8x3x224x224, input_ids=8x128:int64 or batch.npy; repeatable.",
             multiple=True,
         ),
         _flag("--probe", "Run the model too, and measure what is otherwise predicted."),

@@ -40,6 +40,7 @@ class Changes(NamedTuple):
     #: The earlier checkpoint.
     path: str
     tensors: list[TensorChange]
+    was_trained: bool = False
 
 
 def _by_source_name(facts: Facts) -> dict[str, str]:
@@ -96,4 +97,8 @@ def compare(old: Facts, new: Facts, progress: Progress) -> Changes:
 
     matched = set(earlier.values())
     lost = [TensorChange(name, Fate.LOST) for name in old.tensors if name not in matched]
-    return Changes(old.model.path, [*map(change, new.tensors), *lost])
+    return Changes(
+        old.model.path,
+        [*map(change, new.tensors), *lost],
+        old.state in (State.TRAINED, State.MIXED),
+    )

@@ -130,7 +130,7 @@ def _obstacle(case: Case, finding: Finding, proof: Proof) -> str:
     harmless = all(_only_scales_output(facts, repair) for repair in finding.repairs)
     if slight and not (harmless or proof.is_granted(finding.tensors) or case.faults):
         return UNSURE
-    obstacles = [proof.obstacle(repair.tensor) for repair in finding.repairs]
+    obstacles = [proof.against(repair) for repair in finding.repairs]
     return obstacles[0] if all(obstacles) else ""
 
 
@@ -151,7 +151,7 @@ def _repair_findings(
             for finding in failing
             if not _obstacle(case, finding, proof)
             for repair in finding.repairs
-            if not proof.obstacle(repair.tensor) and (repair.tensor, finding.rule) not in tried
+            if not proof.against(repair) and (repair.tensor, finding.rule) not in tried
         ]
         if not repairs or not rounds:
             usual = "the repair does not remove it"

@@ -4,11 +4,13 @@ from collections.abc import Collection
 from math import inf
 
 from initaudit.analysis.alignment import scores
-from initaudit.analysis.declared import declared_states, recorded_states
+from initaudit.analysis.declared import recorded_states
 from initaudit.analysis.evidence import Evidence, read_vector, sharp_edge, unlike_a_draw
 from initaudit.analysis.facts import Facts
 from initaudit.analysis.layers import Kind, Layer, Role, State, VectorRole
+from initaudit.diagnosis.adapters import zero_factors
 from initaudit.diagnosis.suspects import GROSS
+from initaudit.repair.actions import MeanOfRows, Repair
 from initaudit.statistics.distribution import Distribution, irregularity
 
 TRAINED = "the tensors are trained; --reinit draws them anew"
@@ -42,11 +44,12 @@ class Proof:
 
     def __init__(self, facts: Facts, redrawn: Collection[str] = ()) -> None:
         self._facts = facts
-        declared = declared_states(facts.model, facts.tensors, facts.hints)
-        self._granted = {*redrawn, *(n for n, state in declared.items() if state is State.FRESH)}
+        self._granted = {*redrawn, *facts.declared_fresh}
+        # A trained adapter of a low rank looks like a draw. A new one would be a no-op.
+        self._active = {n for x in facts.adapters if not zero_factors(facts, x) for n in x.tensors}
         self._recorded = recorded_states(facts.model, facts.tensors)
         self._granted.update(facts.model.record.blanks if facts.model.record else ())
-        self._kept = {name for name, state in declared.items() if state is State.TRAINED}
+        self._kept = facts.declared_trained
         vectors = facts.vectors.values()
         self._evidence = {v.name: read_vector(v.stats, v.layer) for v in vectors}
         found = set(self._evidence.values()) - {None}
@@ -75,10 +78,6 @@ class Proof:
     def _is_proven(self, layer: Layer) -> bool:
         if layer.state in (State.CORRUPT, State.CONSTANT):
             return True
-        # A trained adapter of a low rank looks like a draw. A new one would start at zero.
-        if layer.role is Role.ADAPTER and self._facts.state is not State.FRESH:
-            after = self._facts.next_layers(layer.node or 0) if layer.ahead.ends is None else []
-            return bool(after) and all(second.stats.zero for second in after)
         # A least-squares fit to weak features makes a head vastly larger than any layer before it.
         others = (x.gain for x in self._facts.layers if x is not layer)
         if layer.role is Role.HEAD and layer.gain > GROSS**2 * max(others, default=inf):
@@ -107,6 +106,8 @@ class Proof:
             return TRAINED
         if name in self._recorded:
             return ""
+        if name in self._active and facts.stats[name].finite:
+            return UNSURE
         vector = facts.vectors.get(name)
         layer = vector.layer if vector else facts.layer_named.get(name)
         unproven = layer and layer.name not in self._granted and not self._is_proven(layer)
@@ -116,7 +117,7 @@ class Proof:
         """For each node, a tensor after it that may have been trained on its output."""
         facts, feeds = self._facts, dict[int, str]()
         for layer in facts.layers:
-            active = layer.role is Role.ADAPTER and layer.ahead.ends and not layer.stats.zero
+            active = layer.name in self._active and layer.ahead.ends
             learned = self._doubts[layer.name] and layer.state is not State.STRUCTURED
             if layer.node is not None and layer.name not in self._granted and (learned or active):
                 feeds[(active and layer.ahead.ends) or layer.node] = layer.name
@@ -156,7 +157,7 @@ class Proof:
     def obstacle(self, name: str) -> str:
         """Why the tensor must stay as it is, with the option that settles it; else empty."""
         facts = self._facts
-        if name in self._granted or self._doubts[name]:
+        if name in self._granted or self._doubts[name] or name in facts.adapting:
             return self._doubts[name]
         vector = facts.vectors.get(name)
         for tie in facts.ties(name):
@@ -178,3 +179,8 @@ class Proof:
         # In a partly trained model whose graph is not known, only these surely feed nothing.
         known = facts.state is State.FRESH or placed or (layer and layer.role in _ENDS)
         return "" if known else UNSURE
+
+    def against(self, repair: Repair) -> str:
+        """The same for one repair. Rows that were added to a trained table are not trained."""
+        is_added = isinstance(repair.action, MeanOfRows) and repair.tensor not in self._kept
+        return "" if is_added else self.obstacle(repair.tensor)

@@ -8,8 +8,16 @@ from pathlib import Path
 from initaudit.errors import NotAModelError, ReadError
 from initaudit.formats import limits, search, sharded
 from initaudit.formats.archive import Archive
-from initaudit.formats.search import DISTRIBUTED_METADATA, STANDARD_STEMS, Folder, is_index, stem_of
-from initaudit.formats.side_files import open_input
+from initaudit.formats.search import (
+    ADAPTER_CONFIG,
+    ADAPTER_STEM,
+    DISTRIBUTED_METADATA,
+    STANDARD_STEMS,
+    Folder,
+    is_index,
+    stem_of,
+)
+from initaudit.formats.side_files import open_input, read_json
 from initaudit.formats.signatures import MODEL_SUFFIXES, kind_of
 from initaudit.formats.source import InputFile
 from initaudit.formats.stored import check_claims
@@ -74,7 +82,10 @@ def _read_file(path: Path) -> Model:
         model.files.insert(0, str(path))
     if is_shard:
         model.notes.append("By its name this is one shard, but no index beside it lists it.")
-    if model.graph is None and not model.config and _owns_config(path, folder):
+    if stem_of(path.name) == ADAPTER_STEM and ADAPTER_CONFIG in folder.names:
+        model.files.append(str(path.with_name(ADAPTER_CONFIG)))
+        model.adapter_config = read_json(open_input(path.with_name(ADAPTER_CONFIG)))
+    elif model.graph is None and not model.config and _owns_config(path, folder):
         sharded.add_config(model, path)
     return model
 

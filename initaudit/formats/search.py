@@ -15,6 +15,7 @@ from initaudit.formats.source import InputFile
 DISTRIBUTED_METADATA, DISTRIBUTED_SUFFIX = ".metadata", ".distcp"
 #: What Hugging Face's libraries call a folder's weights, up to the first dot.
 STANDARD_STEMS = ("model", "pytorch_model", "diffusion_pytorch_model")
+ADAPTER_STEM, ADAPTER_CONFIG = "adapter_model", "adapter_config.json"
 SKIPPED_FOLDERS = {"node_modules", "__pycache__", "site-packages"}
 
 
@@ -81,6 +82,10 @@ class Folder:
             return self.path
         if name == CONFIG and self.indexes:
             return self.sharded_model(self.indexes[0])
+        if name == ADAPTER_CONFIG:
+            return self.path / max(
+                (n for n in self.names if stem_of(n) == ADAPTER_STEM), default=name
+            )
         if name in self.shards:
             return self.sharded_model(self.shards[name])
         if name.endswith(".bin") or not name.endswith((*MODEL_SUFFIXES, ".json")):

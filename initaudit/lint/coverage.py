@@ -36,7 +36,7 @@ def unjudged_share(facts: Facts) -> float:
 def require_judged(facts: Facts) -> None:
     """Raises unless some weight was held to the rules."""
     model = facts.model
-    if facts.layers or (facts.vectors and not (facts.rebuilt or model.unread)):
+    if facts.layers or facts.adapters or (facts.vectors and not (facts.rebuilt or model.unread)):
         return
     nothing = f"no weight of {model.path} can be judged"
     for key, reason in model.unread.items():

@@ -52,6 +52,14 @@ class GuessSummary(NamedTuple):
     modules: list[str]
 
 
+class Share(NamedTuple):
+    """The part of a partly trained model that is in one state."""
+
+    state: str
+    parameters: int
+    modules: list[str]
+
+
 @dataclass(frozen=True)
 class Result:
     """Findings are sorted with the most severe first."""
@@ -74,6 +82,7 @@ class Result:
     #: The share of the parameters that could not be judged, and whether an op has no translation.
     unjudged: float = 0.0
     unknown_ops: bool = False
+    account: list[Share] = field(default_factory=list)
     #: It was built without memory.
     hollow: bool = False
     #: The probe's device and first loss, if it ran.

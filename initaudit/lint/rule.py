@@ -74,7 +74,7 @@ class Audit:
 
     def vectors(self, *roles: str) -> list[str]:
         """The names of the vectors with these roles that are not trained."""
-        vectors = self.facts.vectors.values()
+        vectors = (v for v in self.facts.vectors.values() if v.name not in self.facts.adapting)
         return [v.name for v in vectors if v.role in roles and v.state is not State.TRAINED]
 
     def threshold(self, key: str) -> float:

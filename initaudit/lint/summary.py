@@ -8,6 +8,7 @@ from initaudit.analysis import ranks
 from initaudit.analysis.facts import Facts
 from initaudit.analysis.healthy import healthy_std
 from initaudit.analysis.layers import Layer, Role, State, VectorRole
+from initaudit.lint.account import account_of
 from initaudit.lint.coverage import unjudged_share
 from initaudit.lint.engine import Judgement
 from initaudit.lint.findings import Finding, merge
@@ -140,6 +141,7 @@ def summarize(judgement: Judgement, settings: Settings, details: bool = False) -
         gains=[vector.name for vector in facts.vectors.values() if vector.role is VectorRole.GAIN],
         details=_details(facts, findings) if details else {},
         unjudged=unjudged_share(facts),
+        account=account_of(facts),
         hollow=bool(model.record and model.record.hollow),
         unknown_ops=any(doubt is not None for doubt in facts.doubts),
         device=model.measurements.device if model.measurements else None,

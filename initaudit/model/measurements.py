@@ -1,6 +1,10 @@
 """What a probe saw when it ran the model."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
+
+#: An output at least this wide may be over a vocabulary.
+FEWEST_TOKENS = 1000
 
 
 class Measured(NamedTuple):
@@ -32,7 +36,7 @@ class Measurements(NamedTuple):
     device: str
     #: False where only a forward pass could run.
     backward: bool
-    #: Cross-entropy of the first output against random labels, if it can be read as logits.
+    #: The user's or the model's own loss, or else the cross-entropy of logits on random labels.
     first_loss: float | None = None
 
 
@@ -46,6 +50,14 @@ class Origin(NamedTuple):
     backward: bool = False
 
 
+class Entry(NamedTuple):
+    """What the first layer read, and the factor that its weights put on that."""
+
+    mean: float
+    std: float
+    gain: float
+
+
 class Observed(NamedTuple):
     """What any run shows, with or without the probe."""
 
@@ -54,3 +66,7 @@ class Observed(NamedTuple):
     no_gradient: bool = False
     #: Another input changed neither the output nor any gradient.
     ignores_input: bool = False
+    #: Set if the user's batch was far from standardized, so that a standardized one was run.
+    raw_input: Entry | None = None
+    #: The mean probability of each token, if the model gives logits over a vocabulary.
+    class_shares: Sequence[float] = ()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from initaudit.model.graph import Graph
 from initaudit.model.measurements import Measurements, Observed
 from initaudit.model.ops import Source
-from initaudit.model.record import Record
+from initaudit.model.record import Record, Unmatched
 from initaudit.model.tensor import Tensor
 
 #: Reasons in ``Model.unread`` that rules and messages tell apart.
@@ -75,6 +75,10 @@ class Model:
     observed: Observed | None = None
     #: What was seen while it was built.
     record: Record | None = None
+    #: The loads that left some of its tensors as they were built.
+    unmatched: list[Unmatched] = field(default_factory=list)
+    #: PEFT's ``adapter_config.json``.
+    adapter_config: dict[str, Any] = field(default_factory=dict)
     #: Every file that the model was read from. None of them may ever be written to.
     files: list[str] = field(default_factory=list)
 

@@ -72,6 +72,14 @@ class Voided(NamedTuple):
     replaced_at: tuple[Location, ...] = ()
 
 
+class Unmatched(NamedTuple):
+    """The keys of one load that found no partner of their name and shape."""
+
+    missing: Sequence[str]
+    left_over: Sequence[str]
+    locations: tuple[Location, ...] = ()
+
+
 class Record(NamedTuple):
     """Keys are those of the module's parameters and buffers, saved or not."""
 

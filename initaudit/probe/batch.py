@@ -145,12 +145,16 @@ def prepare(module: nn.Module, example: Any, vocabulary: int | None = None) -> B
         if not isinstance(item, InputSpec):
             return item if isinstance(item, torch.Tensor) else torch.tensor(item)
         reads_ids = _is(first, "Embedding") and len(item.shape) <= 2
-        if item.dtype is None and (reads_ids or (item.name or "").endswith("_ids")):
+        if (
+            item.dtype is None
+            and item.saved is None
+            and (reads_ids or (item.name or "").endswith("_ids"))
+        ):
             item = item._replace(dtype="int64")
         values = torch.tensor(item.sample(vocabulary or _vocabulary(module), next(seeds)))
         if item.dtype in inputs.INTEGERS:
             return values
-        made_up.append(item)
+        made_up.extend([item] * (item.saved is None))
         return values.to(getattr(torch, item.dtype) if item.dtype else usual)
 
     batch = Batch(*as_arguments(example)).map(as_tensor)

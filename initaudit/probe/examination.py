@@ -24,7 +24,9 @@ def _locate(specimen: Specimen, batch: Batch, options: RunOptions) -> Origin | N
     with traced_run(specimen, batch, options, locator) as (tracer, outputs):
         if origin := tracer.of_outputs(outputs):
             return origin
-        loss, _ = loss_of(tracer.finish(outputs), outputs)
+        loss, _ = loss_of(tracer.finish(outputs), outputs, tracer.loss)
+        if tracer.loss is not None and not is_finite(tracer.loss):
+            return Origin("", "the loss")
         if not (isinstance(loss, torch.Tensor) and loss.requires_grad):
             return None
         origin = tracer.of_gradient(loss)
@@ -40,9 +42,9 @@ def _outputs(specimen: Specimen, batch: Batch, options: RunOptions) -> list[torc
 def _gradients(specimen: Specimen, batch: Batch, options: RunOptions) -> list[float]:
     """Two sums for each parameter that gets a gradient other than zero."""
     with traced_run(specimen, batch, options._replace(gradients=True), Tracer) as (tracer, outputs):
-        loss, _ = loss_of(tracer.finish(outputs), outputs)
+        loss, _ = loss_of(tracer.finish(outputs), outputs, tracer.loss)
         if isinstance(loss, torch.Tensor) and loss.requires_grad:
-            loss.backward()  # type: ignore[no-untyped-call]
+            loss.backward(inputs=tracer.sandbox.learning() or None)  # type: ignore[no-untyped-call]
         found = (tracer.sandbox.stand_in(tensor).grad for tensor in specimen.weights.values())
         dense = (x.to_dense().double() for x in found if x is not None and x.any())
         return [float(total) for x in dense for total in (x.sum(), x.abs().sum())]
@@ -74,4 +76,4 @@ def examine(specimen: Specimen, batch: Batch, options: RunOptions, glance: Glanc
         return Observed(origin)
     no_gradient = glance.no_gradient and not _gradients(specimen, batch, options)
     ignores = bool(glance.unvaried) and _ignores_input(specimen, batch, options, glance)
-    return Observed(None, no_gradient, ignores)
+    return Observed(None, no_gradient, ignores, class_shares=glance.class_shares)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from initaudit.errors import UsageError
 from initaudit.model import ops
 from initaudit.model.dtypes import Array
 from initaudit.model.graph import Graph
+from initaudit.probe.saved_inputs import SUFFIXES, read_arrays
 
 #: Rows of a dummy batch: images and sequences bring many positions each, plain vectors do not.
 ROWS, VECTOR_ROWS = 8, 64
@@ -28,6 +30,8 @@ class InputSpec(NamedTuple):
     shape: tuple[int, ...]
     dtype: str | None = None
     name: str | None = None
+    #: The values that the user saved, if any.
+    saved: Array | None = None
 
     def __str__(self) -> str:
         name = f"{self.name}=" if self.name else ""
@@ -35,6 +39,8 @@ class InputSpec(NamedTuple):
 
     def sample(self, vocabulary: int, seed: int = 0) -> Array:
         """Standard normal float32 values, or integers that suit the input's name."""
+        if self.saved is not None:
+            return self.saved.astype(self.dtype if self.dtype in INTEGERS else np.float32)
         random = np.random.default_rng(seed)
         name = self.name or ""
         values: Array
@@ -74,7 +80,7 @@ def _parse(text: str) -> InputSpec:
     if not match:
         raise UsageError(
             f"--input {text!r} is not [NAME=]SHAPE[:TYPE], as in 8x3x224x224 or "
-            "input_ids=8x128:int64"
+            "input_ids=8x128:int64, nor a .npy, .pt or .safetensors file"
         )
     shape = tuple(map(int, re.findall(r"\d+", match["shape"])))
     dtype = match["dtype"] and ALIASES.get(match["dtype"].lower(), match["dtype"].lower())
@@ -85,9 +91,30 @@ def _parse(text: str) -> InputSpec:
     return InputSpec(shape, dtype, match["name"])
 
 
-def parse_inputs(specs: Iterable[str]) -> tuple[InputSpec, ...] | None:
+def _saved(text: str, folder: Path) -> list[InputSpec]:
+    given, file = text.split("=", 1) if re.match(r"\s*\w+\s*=", text) else ("", text)
+    specs = []
+    for name, values in read_arrays(folder / Path(file.strip()).expanduser()):
+        # Bytes are pixels, and a float takes the model's type.
+        kind = str(values.dtype) if values.dtype.kind != "f" else None
+        kind = None if kind == "uint8" and values.ndim > 2 else kind
+        specs.append(
+            InputSpec(
+                values.shape,
+                kind and (kind if kind in INTEGERS else "int64"),
+                name or given.strip() or None,
+                values,
+            )
+        )
+    return specs
+
+
+def parse_inputs(specs: Iterable[str], folder: Path = Path()) -> tuple[InputSpec, ...] | None:
     """``--input`` values as ``example_inputs``; None if there are none."""
-    parsed = tuple(map(_parse, specs))
+    groups = (
+        _saved(x, folder) if x.strip().lower().endswith(SUFFIXES) else [_parse(x)] for x in specs
+    )
+    parsed = tuple(spec for group in groups for spec in group)
     names = [spec.name for spec in parsed if spec.name]
     if twice := [name for name in names if names.count(name) > 1]:
         raise UsageError(f"--input names {twice[0]!r} twice")

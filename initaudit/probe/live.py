@@ -1,6 +1,6 @@
 """Read a module or a state dict that lives in this process."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from initaudit.probe import passes
 from initaudit.probe.batch import Batch, find_tensors, guess_inputs, prepare
 from initaudit.probe.distributed.pieces import Piece
 from initaudit.probe.examination import examine
+from initaudit.probe.input_scale import is_raw, standardized
 from initaudit.probe.kernels import KERNEL
 from initaudit.probe.modules import config_of, module_tree, unsaved_tensors
 from initaudit.probe.recording import stand_ins
@@ -87,6 +88,16 @@ def run(model: Model, specimen: Specimen, batch: Batch, mode: Mode) -> None:
     model.record = model.record and model.record._replace(read=frozenset(seen.read))
     if not mode.real:
         return
+    if not batch.dummy and is_raw(seen.entry, specimen.module):
+        again = _first_run(model, specimen, standardized(batch), mode)
+        if not is_raw(again.glance.entry, specimen.module):  # else the model's own code makes it so
+            model.graph, model.measurements = again.glance.graph, again.measurements
+            observed = examine(specimen, again.batch, again.options, again.glance)
+            model.observed, model.bounds = (
+                observed._replace(raw_input=seen.entry),
+                model.bounds | seen.read,
+            )
+            return
     model.observed = examine(specimen, batch, options, seen)
     if not model.observed.non_finite:
         model.bounds = model.bounds | seen.read
@@ -144,6 +155,7 @@ def read_module(
     replacements: Mapping[str, Tensor] | None = None,
     measure: bool = False,
     alone: bool = True,
+    loss: Callable[[Any], Any] | None = None,
 ) -> Model:
     """A module's tensors, tree and traced graph. The module is left exactly as it was.
 
@@ -163,7 +175,7 @@ def read_module(
     model.tensors.update(replacements or {})
     hollow = bool(model.record and model.record.hollow)
     run_with = {k: x for k, x in blanks.items() if not x.hollow} | {**(replacements or {})}
-    specimen = Specimen(module, model.path, weights, run_with, held)
+    specimen = Specimen(module, model.path, weights, run_with, held, loss)
     if hollow and probe:
         raise UsageError(f"{model.path} was built without memory, so it cannot be probed")
     if any(nn.parameter.is_lazy(p) or p.is_meta for p in module.parameters()):

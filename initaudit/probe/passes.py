@@ -80,10 +80,10 @@ class _Passes:
             for output in outputs:
                 watcher.measure(output)
             watcher.attach_hooks()
-            loss, entropy = loss_of(graph, outputs)
+            loss, entropy = loss_of(graph, outputs, watcher.loss)
             backward = isinstance(loss, torch.Tensor) and loss.requires_grad
             if backward:
-                loss.backward(inputs=watcher.gradient_targets or None)
+                loss.backward(inputs=watcher.gradient_targets or watcher.sandbox.learning() or None)
             fields = watcher.meter.fields(to_numpy)
             sizes = watcher.gradient_sizes(fields)
             seen = seen._replace(
@@ -93,6 +93,7 @@ class _Passes:
             device = str(outputs[0].device if outputs else self._device)
             run = Measurements({}, device, backward, None if entropy is None else entropy.item())
         del outputs, loss, entropy
+        watcher.loss = None
         if watcher.noisy:
             self._remeasure_signal(graph, fields, None)
         self._resolve(graph, fields, watcher.resolution)

@@ -2,25 +2,32 @@
 
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import MappingProxyType
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 from initaudit.errors import InitauditError, ModelCodeError
 from initaudit.model import ops
 from initaudit.model.graph import Graph
+from initaudit.model.measurements import FEWEST_TOKENS, Entry
 from initaudit.model.tensor import Tensor
 from initaudit.probe.batch import Batch, find_tensors
+from initaudit.probe.losses import stated_loss
+from initaudit.probe.measuring import thinning
 from initaudit.probe.origins import is_finite
+from initaudit.probe.randomness import OwnGenerators
 from initaudit.probe.sandbox import RunOptions, Sandbox
 from initaudit.probe.tensors import is_dense
 from initaudit.probe.tracer import Tracer
 
+#: The positions over which the probability of each token is averaged.
+ROWS = 32
 T = TypeVar("T", bound=Tracer)
 
 
@@ -36,6 +43,7 @@ class Specimen(NamedTuple):
     replacements: Mapping[str, Tensor]
     #: Its other tensors.
     held: Mapping[str, torch.Tensor] = MappingProxyType({})
+    loss: Callable[[Any], Any] | None = None
 
 
 class Glance(NamedTuple):
@@ -49,6 +57,8 @@ class Glance(NamedTuple):
     #: The keys of the module's tensors that it read.
     read: set[str]
     no_gradient: bool = False
+    entry: Entry | None = None
+    class_shares: Sequence[float] = ()
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -109,6 +119,16 @@ def traced_run(
             module.train()
             returned = module(*inputs.args, **inputs.kwargs)
         tensors = find_tensors(returned)
+        # The user's labels are where the user's model is.
+        if (
+            specimen.loss
+            and options.device
+            and (own := next(specimen.module.parameters(), None)) is not None
+        ):
+            returned = tree_map_only(torch.Tensor, lambda x: x.to(own.device), returned)
+        with OwnGenerators(sandbox.generators) if specimen.loss else nullcontext():
+            wanted = options.dtype is None
+            tracer.loss = stated_loss(returned, sandbox.copy(specimen.loss)) if wanted else None
         with torch._C._DisableAutocast():  # the caller's, which would round the measures
             yield tracer, [x for x in tensors if x.is_floating_point()] or tensors
 
@@ -126,13 +146,24 @@ def _sees_input(graph: Graph) -> bool:
     return not reached.isdisjoint(graph.outputs)
 
 
+def _class_shares(outputs: list[torch.Tensor]) -> list[float]:
+    logits = next((x for x in outputs if x.ndim > 1 and x.is_floating_point()), None)
+    if logits is None or logits.shape[-1] < FEWEST_TOKENS:
+        return []
+    rows = logits.flatten(0, -2)
+    return rows[thinning(len(rows), ROWS)].float().softmax(1).mean(0).tolist()
+
+
 def glance(specimen: Specimen, batch: Batch, tracer: Tracer, outputs: list[torch.Tensor]) -> Glance:
     graph, dense = tracer.finish(outputs), [x.detach() for x in outputs if is_dense(x)]
     finite = all(x.is_floating_point() and is_finite(x) for x in dense)
     varied = _sees_input(graph) and any(_varies(output, batch) for output in dense)
     named = {**specimen.held, **specimen.weights}.items()
     read = {key for key, tensor in named if id(tracer.sandbox.stand_in(tensor)) in tracer.read}
-    return Glance(graph, finite, [] if varied else [x.clone() for x in dense], read)
+    entry = None if tracer.entry is None else Entry(*tracer.entry.tolist())
+    finite = finite and is_finite(tracer.loss)
+    unvaried = [] if varied else [x.clone() for x in dense]
+    return Glance(graph, finite, unvaried, read, False, entry, _class_shares(dense))
 
 
 def trace(specimen: Specimen, batch: Batch) -> Glance:

@@ -32,6 +32,9 @@ PROPERTIES = ("T", "mT", "data", "real", "imag")
 #: These return a tensor, or look as if they wrote to one, and leave its values alone.
 BOOKKEEPING = ("requires_grad", "share_memory", "pin_memory")
 UPDATES_STATISTICS = ("batch_norm", "instance_norm")
+#: The names of the ops that apply a layer start with one of these.
+LAYERS = ("linear", "conv", "addmm", "matmul", "embedding", "lstm", "gru", "rnn")
+LARGEST_FIRST_LAYER = 1 << 26
 CUSTOM_OPS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 #: These return a tensor, and do not look at the values of the one that they are given.
 UNREADING = frozenset((*EMPTY, *ZEROS, *FILLS))
@@ -103,6 +106,11 @@ class Tracer(TorchFunctionMode):
         self._kernels = Kernels(self.builder, self.value)
         #: The ids of the tensors that ops have read.
         self.read: set[int] = set()
+        #: The user's or the model's own loss, once the model has run.
+        self.loss: torch.Tensor | None = None
+        #: The mean and std of what the first layer read, and the norm of its weight for one unit.
+        self.entry: torch.Tensor | None = None
+        self._entered = False
 
     def _known(self, tensor: torch.Tensor) -> Value | None:
         known = self._values.get(id(tensor))
@@ -200,6 +208,8 @@ class Tracer(TorchFunctionMode):
             self._keep_constant(targets, call)
         for tensor in tensors if call.name in UPDATES_STATISTICS else targets:
             self.sandbox.before_write(tensor)
+        if not self._entered and call.name.startswith(LAYERS):
+            self._note_entry(tensors)
         with self._generators if may_draw(call.name) else nullcontext():
             result = self.execute(call)
         outputs = targets or tensors_in([result])
@@ -230,6 +240,21 @@ class Tracer(TorchFunctionMode):
         with torch._C._DisableAutocast():
             self.recorded(call, outputs, first_node)
         return result
+
+    def _note_entry(self, operands: list[torch.Tensor]) -> None:
+        known = [(x, self.value(x)) for x in operands]
+        signal = next((x for x, value in known if value.varies), None)
+        weight = next((x for x, value in known if not value.varies and x.ndim > 1), None)
+        self._entered = signal is not None and weight is not None
+        if signal is not None and weight is not None and signal.is_floating_point():
+            x, w = signal.detach(), weight.detach()
+            if is_dense(x) and is_dense(w) and x.numel() > 1 and w.numel() <= LARGEST_FIRST_LAYER:
+                units = (
+                    w.shape[-1] if w.ndim == 2 and len(w) == x.shape[-1] != w.shape[1] else len(w)
+                )
+                self.entry = torch.stack(
+                    [x.float().mean(), x.float().std(), w.float().norm() / units**0.5]
+                )
 
     def _reading(self, tensors: Sequence[torch.Tensor], only_viewed: bool = False) -> None:
         self.read.update(map(id, tensors))

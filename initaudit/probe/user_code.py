@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from initaudit.errors import UsageError
 from initaudit.model.keys import match_keys
 from initaudit.model.network import Model
+from initaudit.model.record import Unmatched
 from initaudit.probe.code_names import parse
 
 if TYPE_CHECKING:
@@ -88,8 +89,8 @@ def stored_keys(module: nn.Module, weights: Model) -> dict[str, str]:
     }
 
 
-def load(module: nn.Module, weights: Model, code: str) -> list[str]:
-    """Returns a note on each kind of key that does not match."""
+def load(module: nn.Module, weights: Model, code: str) -> tuple[Unmatched, list[str]]:
+    """Returns the keys that do not match, and a note on each kind of them."""
     from torch import Tensor
 
     from initaudit.probe.recording.recorder import mark_loaded
@@ -116,7 +117,7 @@ def load(module: nn.Module, weights: Model, code: str) -> list[str]:
     used = set(named.values())
     reshaped = [key for key in named if key not in keys]
     left_over = [key for key in weights.tensors if key not in used]
-    return [
+    return Unmatched([*missing, *reshaped], left_over), [
         *_listed("Not in the checkpoint, so left as built", missing),
         *_listed("Of another shape in the checkpoint, so left as built", reshaped),
         *_listed("In the checkpoint but not in the model", left_over),

@@ -115,18 +115,12 @@ class Builder(Emitter):
         return Signal(node, signal.width, grid=signal.grid)
 
     def apply(self, unit: Unit, node: int, width: int = 0) -> int:
-        """A linear layer or a convolution with its bias and adapters, on ``width`` channels."""
+        """A linear layer or a convolution with its bias, on ``width`` channels."""
         out = node
         if unit.weight is not None:
             gain = unit.tensors.get(names.STANDARDIZED_GAIN) if unit.type is Type.CONV else None
             out = self._product(unit, unit.weight, node, width, gain is not None)
             out = self.affine(out, gain and self.tensor(gain), unit.bias and self.tensor(unit.bias))
-        for pair in unit.adapters:
-            update = node
-            for factor in pair:
-                op = ops.Linear() if len(factor.shape) == 2 else ops.Conv()
-                update = self.add(op, update, self.tensor(factor))
-            out = self.add(ops.Add(), out, update)
         return out
 
     def _product(self, unit: Unit, stored: StoredKey, node: int, width: int, gained: bool) -> int:

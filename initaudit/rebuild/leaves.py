@@ -19,15 +19,6 @@ def own_scales(unit: Unit) -> list[StoredKey]:
     return [t for name, t in found if names.word(name) in names.BRANCH_SCALE and vector_length(t)]
 
 
-def _factors(unit: Unit, words: names.Words) -> list[StoredKey]:
-    """One adapter factor for each adapter name, kept as a module or as a plain tensor."""
-    found = [tensor for name, tensor in unit.tensors.items() if names.word(name) in words]
-    for child in unit.children:
-        if child.word in words:
-            found += [t for holder in (child, *child.children) for t in holder.tensors.values()]
-    return [tensor for tensor in found if len(tensor.shape) > 1]
-
-
 def unpack_layers(unit: Unit) -> None:
     """Make children of the plain tensors that stand for layers."""
     for name, tensor in unit.tensors.items():
@@ -139,13 +130,9 @@ def set_leaf(unit: Unit) -> bool:
     """Give a type to a module that is one op, whatever children it has. False for any other."""
     weight = unit.tensor(names.WEIGHT)
     inputs, hidden = (unit.tensor((f"weight_{k}_l0", f"weight_{k}")) for k in ("ih", "hh"))
-    downs, ups = _factors(unit, names.LORA_DOWN), _factors(unit, names.LORA_UP)
-    unit.adapters = list(zip(downs, ups, strict=False))
     is_norm = unit.tensor(names.RUNNING_MEAN) or (vector_length(weight) and unit.is_a(names.NORM))
     if weight is not None and _is_matrix(unit, weight):
         _set_layer(unit, weight)
-    elif unit.adapters:
-        unit.type, unit.width_in, unit.width_out = Type.LINEAR, downs[0].shape[1], ups[0].shape[0]
     elif inputs and hidden and len(inputs.shape) == len(hidden.shape) == 2:
         unit.type, unit.width_in = Type.RECURRENT, inputs.shape[1]
         unit.width_out = hidden.shape[1] * (1 + ("weight_ih_l0_reverse" in unit.tensors))

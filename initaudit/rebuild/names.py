@@ -181,8 +181,6 @@ EXCITE_LAYER = Words("fc convreduce convexpand")
 #: Lists whose entries do not feed each other.
 SIDE_BY_SIDE = Words("*heads classifiers zeroconvs controlnetdownblocks lateral* innerblocks")
 PARALLEL = Words("branch* path* tower*")
-LORA_DOWN = Words("loraa loradown loraembeddinga")
-LORA_UP = Words("lorab loraup loraembeddingb")
 #: A copy of the network, or one of several networks. None continues the one before it.
 OWN_NETWORK = Words(
     "ema ema* modelema *netema gema teacher* target* momentum* *target discriminator critic* "

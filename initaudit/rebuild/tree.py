@@ -86,7 +86,6 @@ class Unit:
         self.tensors: dict[str, StoredKey] = {}
         self.named: dict[str, Unit] = {}
         self.children: list[Unit] = []
-        self.adapters: list[tuple[StoredKey, StoredKey]] = []
 
     def child(self, name: str) -> Unit:
         if name not in self.named:

@@ -82,6 +82,26 @@ class Rescale(Action):
         return f"multiplied by {self.factor:.3g}"
 
 
+class MeanOfRows(Action):
+    """Gives rows that were added to a table the mean of the ``count`` rows before them."""
+
+    count: int
+    row: tuple[float, ...]
+
+    def values(self, old: Array, span: range, shape: Shape, stream: Stream) -> Array:
+        return np.array(self.row)[np.arange(span.start, span.stop) % len(self.row)]
+
+    def code(self, target: str, fan_in: int | None) -> str:
+        table = target.rpartition("[")[0]
+        return f"{table}.data[{self.count}:] = {table}.data[:{self.count}].mean(0)"
+
+    def describe(self) -> str:
+        return "set to the mean of the trained rows"
+
+    def rms(self, shape: Shape) -> float:
+        return math.hypot(*self.row) / math.sqrt(len(self.row))
+
+
 class Independent(Action):
     """Values that are drawn one by one."""
 

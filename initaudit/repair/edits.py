@@ -96,7 +96,11 @@ def _elsewhere(facts: Facts, repairs: list[Repair]) -> list[str]:
     calls: dict[str, list[str]] = {}
     for repair in repairs:
         formula = formula_of(facts, repair)
-        code = formula.call if formula else repair.action.code("{weight}", None)
+        code = (
+            formula.call
+            if formula
+            else repair.action.code("{weight}" + "[...]" * bool(repair.region), None)
+        )
         calls.setdefault(code.format(weight="tensor", branches="branches"), []).append(
             repair.tensor
         )

@@ -35,8 +35,8 @@ def _access(key: str) -> str:
 
 
 def _call(facts: Facts, repair: Repair) -> str:
-    """The call, with ``{}`` for the tensor."""
-    target, layer = "{}", facts.layer_named.get(repair.tensor)
+    """The call, with ``{0}`` for the tensor."""
+    target, layer = "{0}", facts.layer_named.get(repair.tensor)
     # An exporter may have transposed the weight; torch's own is (out, in).
     exported = bool(layer and layer.inputs_first and repair.tensor in facts.model.source_names)
     if repair.region:

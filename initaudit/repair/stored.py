@@ -7,7 +7,7 @@ from dataclasses import replace
 from initaudit.analysis.facts import Facts
 from initaudit.analysis.layers import Role
 from initaudit.analysis.reparametrized import Pruned, Reparametrized, WeightNormed
-from initaudit.repair.actions import Fill, Normal, Region, Repair, Rescale
+from initaudit.repair.actions import Fill, MeanOfRows, Normal, Region, Repair, Rescale
 
 
 def _of_weight_norm(repair: Repair, weight: WeightNormed) -> Iterator[Repair]:
@@ -33,7 +33,11 @@ def _of_pruned(facts: Facts, repair: Repair, weight: Pruned) -> Repair:
 def _padding(facts: Facts, repair: Repair) -> Iterator[Repair]:
     """A table that is drawn anew keeps its one row of zeros."""
     table = facts.layer_named.get(repair.tensor)
-    if table and table.role is Role.TOKEN and not isinstance(repair.action, Rescale | Fill):
+    if (
+        table
+        and table.role is Role.TOKEN
+        and not isinstance(repair.action, Rescale | Fill | MeanOfRows)
+    ):
         for row in (m.rows.first_empty for m in table.matrices if m.rows.empty == 1):
             yield Repair(table.name, Fill(), Region(0, row, row + 1))
 

@@ -41,6 +41,7 @@ def model_entry(outcome: Outcome) -> dict[str, Any]:
         "structure": result.structure,
         "device": result.device,
         "first_loss": _strict(result.first_loss),
+        "account": [share._asdict() for share in result.account],
         "layers": [_layer(layer) for layer in result.layers],
         "findings": [_finding(finding) for finding in result.findings],
         "unjudged_share": result.unjudged,

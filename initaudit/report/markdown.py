@@ -56,6 +56,7 @@ def _model(outcome: Outcome) -> list[str]:
     blocks = [
         f"### {_code(result.path)}: {wording.verdict(outcome)} with {wording.tally(outcome)}",
         _prose(wording.description(outcome)),
+        *map(_prose, wording.account(outcome)),
         *map(_finding, result.findings),
         *(_list(title, lines) for title, lines in wording.sections(outcome)),
     ]

@@ -161,6 +161,7 @@ class _Section:
             "section",
             tag("h2", self._result.path, " ", _badge(wording.verdict(outcome))),
             tag("p", f"{wording.tally(outcome)}; {wording.description(outcome)}", class_="faint"),
+            *(tag("p", line) for line in wording.account(outcome)),
             *self._history(),
             self._charts(),
             *self._findings(during_training=False),

@@ -60,6 +60,7 @@ def _model(outcome: Outcome, look: Look, alone: bool) -> list[str]:
         f"{look.bold(result.path)}: {look.mark(wording.verdict(outcome))} with "
         f"{wording.tally(outcome)} ({wording.description(outcome)})"
     )
+    blocks.append("\n".join(look.wrap(line, "    ") for line in wording.account(outcome)))
     blocks += [_finding(finding, look) for finding in result.findings]
     if look.layers == "all" or (look.layers == "auto" and (alone or not result.ok)):
         blocks.append("\n".join(depth_plot.draw(result)))

@@ -83,6 +83,16 @@ def description(outcome: Outcome) -> str:
     return ", ".join(parts)
 
 
+def account(outcome: Outcome) -> list[str]:
+    """A line for each state of a partly trained model."""
+    shares = outcome.result.account
+    total = sum(share.parameters for share in shares) or 1
+    return [
+        f"{state.capitalize()}: {count(size, 'parameter')} ({size / total:.1%}) in {some(paths, 6)}"
+        for state, size, paths in shares
+    ]
+
+
 def summary(run: Run) -> str:
     """Such as "3 models: 1 failed, 2 passed"."""
     counts = Counter(map(verdict, run.outcomes))

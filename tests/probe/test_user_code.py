@@ -33,7 +33,7 @@ def number():
 
 def build_model(code, weights=None):
     module = Loaded(Subject(code=code)).module
-    return module, load(module, weights, code) if weights else []
+    return module, load(module, weights, code)[1] if weights else []
 
 
 @pytest.fixture(autouse=True)

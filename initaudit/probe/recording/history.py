@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from initaudit.model.record import Provenance
+from initaudit.model.record import Provenance, Unmatched
 from initaudit.probe.recording.regions import Holes, Region
 from initaudit.probe.recording.sites import Site
 
@@ -97,6 +97,8 @@ class History:
         self.sources: tuple[History, ...] = ()
         self.temporaries: list[History] = []
         self.read = self.registered = False
+        #: The last load that should have filled it, and did not.
+        self.missed: Unmatched | None = None
         #: Its memory holds no values, and is never touched.
         self.hollow = False
         #: Something changed it unseen.
@@ -148,7 +150,7 @@ class History:
         self.content, self.patches = source.content, [*source.patches]
         self.writes, self.temporaries = [*source.writes], [*source.temporaries]
         self.holes, self.tampered = source.holes and source.holes.copy(), source.tampered
-        self.born = source.born or self.born
+        self.born, self.missed = source.born or self.born, source.missed
 
     def content_at(self, region: Region | None) -> Content:
         """A mixture, where several writes share the region."""

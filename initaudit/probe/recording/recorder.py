@@ -21,6 +21,7 @@ from initaudit.probe.recording.history import (
     history_of,
     storage_of,
 )
+from initaudit.probe.recording.loads import watching_loads
 from initaudit.probe.recording.regions import Region
 from initaudit.probe.recording.sites import Site, current_site
 from initaudit.probe.tracer import tensors_in
@@ -204,6 +205,7 @@ def recording(recorder: Recorder | None = None) -> Iterator[None]:
     with (
         hooks.register_module_parameter_registration_hook(registered),
         hooks.register_module_buffer_registration_hook(registered),
+        watching_loads(),
         recorder or Recorder(),
     ):
         yield

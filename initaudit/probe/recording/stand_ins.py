@@ -13,6 +13,7 @@ from initaudit.model.network import HOLLOW, Model
 from initaudit.model.record import Provenance
 from initaudit.probe.recording.contents import sample_of_draw
 from initaudit.probe.recording.history import History, history_of
+from initaudit.probe.recording.loads import unmatched_of
 from initaudit.probe.recording.regions import Region
 from initaudit.probe.recording.summary import own_tensors, record_of
 from initaudit.probe.tensors import is_sharded, type_name, view
@@ -86,5 +87,6 @@ def enter_record(
             if stand_in is None:
                 model.unread[key] = HOLLOW
                 del table[key]
+    model.unmatched = unmatched_of(own)
     model.record = record._replace(blanks=frozenset(blanks))
     return blanks
