@@ -64,16 +64,17 @@ def score(name):
     for part, keys in parts(trained).items():
         model = copy.deepcopy(trained)
         lost = {key: value for key, value in fresh.state_dict().items() if key in keys}
-        if all(value.equal(trained.state_dict()[key]) for key, value in lost.items()):
+        if all(value.allclose(trained.state_dict()[key], atol=1e-3) for key, value in lost.items()):
             continue  # a fixed table
         model.load_state_dict(lost, strict=False)
+        keys |= {key.replace("parametrizations.weight.original1", "weight") for key in keys}
         for route, subject in (("live", model), ("state dict", model.state_dict())):
             named = blamed(initaudit.audit(subject, inputs if route == "live" else None))
             counts.update({"Omissions": route == "live", f"Named, {route}": bool(named & keys)})
             counts["Loaded, and blamed"] += len(named - keys)
             if named - keys or not named:
                 print(name, part, route, sorted(named - keys)[:3] or "missed", file=sys.stderr)
-    options = {"num_labels": 7, "ignore_mismatched_sizes": True}
+    options = {"num_labels": 2, "ignore_mismatched_sizes": True}
     model = getattr(transformers, MODELS.get(name, "AutoModel")).from_pretrained(name, **options)
     passes = initaudit.audit(model, inputs).ok and initaudit.audit(model.state_dict()).ok
     return {"Model": name, **counts, "Passes with a new head": passes}

@@ -53,7 +53,7 @@ def _reseeded(audit: Audit) -> dict[Layer, Layer]:
     groups: dict[object, dict[object, Layer]] = {}
     for layer in audit.layers():
         if (written := audit.facts.written(layer.name)) and written.state:
-            groups.setdefault(written.state, {}).setdefault(layer.tensor.identity, layer)
+            groups.setdefault(written.state, {}).setdefault(written.draw, layer)
     return {
         layer: first
         for first, *others in (group.values() for group in groups.values())

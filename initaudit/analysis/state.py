@@ -71,8 +71,12 @@ class Training:
         if sum(Evidence.OTHER in self._beside(layer) for layer in failed) > 1:
             return True
         others = self._count(Evidence.OTHER)
+        moved = {name for name, evidence in self._evidence.items() if evidence is Evidence.OTHER}
+        # No initializer draws both the gain and the shift of one norm, and leaves the others exact.
+        if failed and any(self._vectors[name].partner in moved for name in moved):
+            return True
         if self._count(Evidence.EXACT) > others:
-            return False
+            return self._is_thorough and alignment(self._layers, self._placement) > SIGMAS
         if self._steps or any(map(self._has_seen_data, self._evidence)):
             return True
         blurred = any(sharp_edge(layer) is False for layer in failed)

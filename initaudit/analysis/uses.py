@@ -184,7 +184,10 @@ class Uses:
         if not static[other] or (static[signal] and signal not in self.layer_at):
             return
         operands = self._operands(other)
-        if len(operands) != 1 or not (tensor := self._tensors[operands[0].name]).size:
+        if (
+            len({operand.name for operand in operands}) != 1
+            or not (tensor := self._tensors[operands[0].name]).size
+        ):
             return
         name, layer = operands[0].name, self.layer_at.get(signal)
         adds = isinstance(node.op, ops.Add)

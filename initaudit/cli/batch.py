@@ -169,6 +169,8 @@ class Batch:
                     terminal.say(f"skipped: {error}")
                 else:
                     self._fail(subject.key, error)
+                if subject.changes:  # the other sizes would say the same
+                    break
         self._progress.clear()
         # A gate that checks nothing must not pass.
         fruitful = {folder for path, folder in self._found_in.items() if path not in barren}

@@ -18,6 +18,7 @@ from initaudit.diagnosis import suspects
 from initaudit.diagnosis.suspects import GROSS, USUAL, Cause, is_reshaped_by_training, off_by
 from initaudit.diagnosis.symptoms import NOTHING, Limits, Symptom, size
 from initaudit.model.hints import Structure
+from initaudit.model.network import HOLLOW
 
 #: A group is a cause only if curing it moves the size by this factor, which is about how far one
 #: draw of a narrow network lies from the prediction.
@@ -189,7 +190,8 @@ def diagnose(facts: Facts, limits: Limits) -> Iterator[Fault]:
     if not facts.measured and any(map(is_reshaped_by_training, facts.layers)):
         del tried[Symptom.CHAOTIC]  # no bound on a trained matrix says anything about it
     cured: dict[str, Moments] = {}
-    pending = list(tried) if facts.last_hidden else []
+    unknown = HOLLOW in facts.model.unread.values()  # nothing can be predicted through those
+    pending = list(tried) if facts.last_hidden and not unknown else []
     while pending:
         symptom = pending.pop(0)
         if fault := _Search(facts, symptom, limits, cured).fault(tried[symptom]):

@@ -56,6 +56,8 @@ class Written(NamedTuple):
     editable: bool = False
     #: Equal for draws from one state of a generator.
     state: Hashable | None = None
+    #: Equal for tensors that come from one call of it.
+    draw: int = 0
     #: The share of its values that nothing wrote.
     unwritten: float = 0.0
     #: An earlier key names the same tensor.

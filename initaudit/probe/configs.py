@@ -1,10 +1,11 @@
 """Builds the model that a ``config.json`` describes, with the installed library's own classes."""
 
 import importlib
+import inspect
 import linecache
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
@@ -22,7 +23,10 @@ from initaudit.probe.recording.building import TRIAL_BYTES, build_hollow, build_
 _DROPPED = re.compile(
     r"auto_map|quantization_config|_?(attn|experts)_implementation\w*|use_kernels"
 )
-_STD_SETTING = re.compile(r'\s*"\w*(?:init|std)\w*"\s*:\s*(\d[-+.\deE]*)')
+_STD_SETTING = re.compile(r'"\w*(?:init|std)\w*"\s*:\s*(\d[-+.\deE]*)')
+
+#: A function that builds the model, and the names of its settings.
+Builder = tuple[Callable[[], Any], Iterable[str]]
 
 
 def _library(name: str, path: Path) -> Any:
@@ -62,7 +66,7 @@ def _unknown(library: Any, path: Path, name: Any) -> UsageError:
     )
 
 
-def _of_transformers(settings: dict[str, Any], path: Path) -> Callable[[], Any]:
+def _of_transformers(settings: dict[str, Any], path: Path) -> Builder:
     library, kind = _library("transformers", path), settings["model_type"]
     if not isinstance(kind, str) or kind not in library.CONFIG_MAPPING:
         raise _unknown(library, path, kind)
@@ -81,14 +85,14 @@ def _of_transformers(settings: dict[str, Any], path: Path) -> Callable[[], Any]:
         auto = library.AutoModelForCausalLM if causal else library.AutoModel
         return auto.from_config(config, trust_remote_code=False).float()
 
-    return build
+    return build, inspect.signature(library.CONFIG_MAPPING[kind]).parameters
 
 
-def _of_diffusers(settings: dict[str, Any], path: Path) -> Callable[[], Any]:
+def _of_diffusers(settings: dict[str, Any], path: Path) -> Builder:
     library = _library("diffusers", path)
     if (kind := _class_in(library, settings["_class_name"], library.ModelMixin)) is None:
         raise _unknown(library, path, settings["_class_name"])
-    return lambda: kind.from_config(_local(settings))
+    return lambda: kind.from_config(_local(settings)), inspect.signature(kind).parameters
 
 
 def build_from_config(path: Path, changes: Mapping[str, Any], real: bool) -> nn.Module:
@@ -98,10 +102,10 @@ def build_from_config(path: Path, changes: Mapping[str, Any], real: bool) -> nn.
         raise NotAModelError(
             f"{path} is no config of transformers or diffusers: it names no model."
         )
-    for key in changes.keys() - settings.keys():
-        raise UsageError(f"{path} has no setting {key!r}")
     of_library = _of_diffusers if "_class_name" in settings else _of_transformers
-    build = of_library(settings | dict(changes), path)
+    build, known = of_library(settings | dict(changes), path)
+    for key in changes.keys() - settings.keys() - set(known):
+        raise UsageError(f"{path} has no setting {key!r}")
 
     def on_meta() -> Any:
         with torch.device("meta"):
@@ -116,8 +120,10 @@ def build_from_config(path: Path, changes: Mapping[str, Any], real: bool) -> nn.
 def with_settings(record: Record, path: Path) -> Record:
     """A tensor whose std a line of the config gives is laid to that line first."""
     linecache.checkcache(file := str(path.absolute()))
-    lines = enumerate(map(_STD_SETTING.match, linecache.getlines(file)), 1)
-    stds = {Location(file, number): float(found[1]) for number, found in lines if found}
+    lines = enumerate(map(_STD_SETTING.finditer, linecache.getlines(file)), 1)
+    stds = {
+        Location(file, n, (x.start(), n, x.end())): float(x[1]) for n, found in lines for x in found
+    }
     tensors = dict(record.tensors)
     for key, one in record.tensors.items():
         fitting = [

@@ -44,7 +44,7 @@ def _gradients(specimen: Specimen, batch: Batch, options: RunOptions) -> list[fl
     with traced_run(specimen, batch, options._replace(gradients=True), Tracer) as (tracer, outputs):
         loss, _ = loss_of(tracer.finish(outputs), outputs, tracer.loss)
         if isinstance(loss, torch.Tensor) and loss.requires_grad:
-            loss.backward(inputs=tracer.sandbox.learning() or None)  # type: ignore[no-untyped-call]
+            loss.backward(inputs=tracer.leaves)  # type: ignore[no-untyped-call]
         found = (tracer.sandbox.stand_in(tensor).grad for tensor in specimen.weights.values())
         dense = (x.to_dense().double() for x in found if x is not None and x.any())
         return [float(total) for x in dense for total in (x.sum(), x.abs().sum())]

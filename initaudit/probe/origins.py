@@ -95,5 +95,5 @@ class Locator(Tracer):
                 origin = self._makers.get(node, origin)
                 node.register_hook(partial(check, origin))
                 pending += [(earlier, origin) for earlier, _ in node.next_functions]
-        loss.backward(inputs=self.sandbox.learning() or None)  # type: ignore[no-untyped-call]
+        loss.backward(inputs=self.leaves)  # type: ignore[no-untyped-call]
         return next(iter(found), None)

@@ -83,7 +83,7 @@ class _Passes:
             loss, entropy = loss_of(graph, outputs, watcher.loss)
             backward = isinstance(loss, torch.Tensor) and loss.requires_grad
             if backward:
-                loss.backward(inputs=watcher.gradient_targets or watcher.sandbox.learning() or None)
+                loss.backward(inputs=watcher.gradient_targets or watcher.leaves)
             fields = watcher.meter.fields(to_numpy)
             sizes = watcher.gradient_sizes(fields)
             seen = seen._replace(

@@ -127,6 +127,7 @@ def traced_run(
         ):
             returned = tree_map_only(torch.Tensor, lambda x: x.to(own.device), returned)
         with OwnGenerators(sandbox.generators) if specimen.loss else nullcontext():
+            tracer.leaves = (specimen.loss and sandbox.learning()) or None
             wanted = options.dtype is None
             tracer.loss = stated_loss(returned, sandbox.copy(specimen.loss)) if wanted else None
         with torch._C._DisableAutocast():  # the caller's, which would round the measures

@@ -133,7 +133,6 @@ class Sandbox(ExitStack):
         return self._stand_ins.get(id(tensor), (None, tensor))[1]
 
     def learning(self) -> list[torch.Tensor]:
-        """The only tensors that a backward pass may give a gradient: a loss may reach others."""
         return [x for theirs, x in self._stand_ins.values() if x is not theirs and x.requires_grad]
 
     def holds(self, tensor: torch.Tensor) -> bool:

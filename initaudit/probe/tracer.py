@@ -108,6 +108,8 @@ class Tracer(TorchFunctionMode):
         self.read: set[int] = set()
         #: The user's or the model's own loss, once the model has run.
         self.loss: torch.Tensor | None = None
+        #: Where a backward pass has to stop, since the user's loss may reach their own tensors.
+        self.leaves: list[torch.Tensor] | None = None
         #: The mean and std of what the first layer read, and the norm of its weight for one unit.
         self.entry: torch.Tensor | None = None
         self._entered = False

@@ -11,8 +11,9 @@ from initaudit.analysis.facts import Facts
 from initaudit.model.record import Location
 from initaudit.repair.actions import Normal, Repair, Rescale
 from initaudit.repair.formulas import formula_of
+from initaudit.repair.source import as_code
 
-_SETTING = re.compile(r'\s*("\w+")\s*:\s*([-+.\deE]+)')
+_SETTING = re.compile(r'("\w+")\s*:\s*([-+.\deE]+)')
 
 
 def _call_at(location: Location) -> ast.Call | None:
@@ -50,7 +51,10 @@ def _of_setting(facts: Facts, repairs: list[Repair], location: Location, drawn: 
         facts.layer_named.get(r.tensor) for r in repairs if isinstance(r.action, Normal | Rescale)
     ]
     widths = [layer.fan_in for layer in layers if layer and layer.fan_in > 1]
-    if not (widths and (setting := _SETTING.match(location.text))):
+    if not (
+        widths
+        and (setting := _SETTING.match(location.text, location.span[0] if location.span else 0))
+    ):
         return ""
     width = statistics.mode(widths)
     return (
@@ -63,6 +67,7 @@ def edit_of(facts: Facts, repairs: Sequence[Repair], location: Location) -> str:
     """Empty unless one call can replace the line, and most of what it writes needs that."""
     record = facts.model.record.tensors if facts.model.record else {}
     here = {k: x for k, x in record.items() if x.locations and x.locations[0][:2] == location[:2]}
+    repairs = [*as_code(facts, repairs)]
     own = [repair for repair in repairs if repair.tensor in here]
     is_matrix = any(repair.tensor in facts.layer_named for repair in own)
     nouns = ("matrix", "matrices") if is_matrix else ("tensor", "tensors")

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from initaudit.analysis.facts import Facts
 from initaudit.repair.actions import Repair
 from initaudit.repair.formulas import Formula, formula_of
-from initaudit.repair.source import NUMBER, source_key, suggest
+from initaudit.repair.source import NUMBER, as_code, source_key, suggest
 from initaudit.repair.stored import on_stored
 
 _MATCHING = '''
@@ -94,7 +94,7 @@ def _family(
 def _at_any_size(rounds: Rounds, scheme: str) -> tuple[list[str], list[str]] | None:
     formulas: dict[str, Formula] = {}
     for facts, repairs in rounds:
-        for repair in repairs:
+        for repair in as_code(facts, repairs):
             formula = formula_of(facts, repair, scheme)
             if formula is None or [*on_stored(facts, [repair])] != [repair]:
                 return None

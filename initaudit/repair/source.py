@@ -2,12 +2,12 @@
 
 import keyword
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import groupby, pairwise
 
 from initaudit.analysis.facts import Facts
 from initaudit.analysis.layers import Kind
-from initaudit.repair.actions import Repair
+from initaudit.repair.actions import Normal, Repair, Rescale
 from initaudit.repair.stored import on_stored
 
 #: From this many tensors with the same call on, one loop names them all.
@@ -72,11 +72,26 @@ def _loop(call: str, keys: list[str]) -> str | None:
     return f"for i in {_ranges(numbers)}: " + call.format(f"model.get_parameter(f{name!r})")
 
 
+def as_code(facts: Facts, repairs: Iterable[Repair]) -> Iterator[Repair]:
+    """One name stands for tied tensors. A rescaled table is drawn anew, with its padding row."""
+    owners: dict[str, str] = {}
+    for repair in repairs:
+        table, action = facts.layer_named.get(repair.tensor), repair.action
+        if owners.setdefault(facts.ties(repair.tensor)[0], repair.tensor) == repair.tensor:
+            is_table = table and table.kind is Kind.EMBEDDING
+            drawn = (
+                Normal(action.std)
+                if is_table and isinstance(action, Rescale) and action.std
+                else action
+            )
+            yield repair._replace(action=drawn)
+
+
 def suggest(facts: Facts, repairs: Iterable[Repair]) -> str:
     """One line for each repair, or each run of them, in an order that gives the same result."""
     rounds: dict[str, int] = {}
     runs: dict[tuple[int, str, tuple[str, ...]], list[str]] = {}
-    for repair in on_stored(facts, repairs):
+    for repair in on_stored(facts, as_code(facts, repairs)):
         key = source_key(facts, repair.tensor)
         rounds[key] = rounds.get(key, -1) + 1
         words = NUMBER.split(key)

@@ -13,6 +13,7 @@ from initaudit.probe import configs
 from initaudit.probe.recording.building import build_hollow
 from tests.corpus import faults
 from tests.invariants.generated import verdict
+from tests.probe.helpers import chain
 
 SMALL = {"model_type": "llama", "hidden_size": 64, "intermediate_size": 128, "vocab_size": 100}
 SMALL |= {"num_hidden_layers": 2, "num_attention_heads": 2}
@@ -94,3 +95,22 @@ def test_remote_code_is_never_run(cli, kind):
 def test_a_missing_library_gets_the_install_command(cli, monkeypatch):
     monkeypatch.setattr(configs, "find_spec", lambda _: None)
     assert "pip install transformers" in cli(config(SMALL)).err
+
+
+@pytest.mark.parametrize(
+    "scaled",
+    [
+        lambda w: w * 2**0.5 / w.norm(dim=1, keepdim=True),
+        lambda w: nn.functional.normalize(w),
+        lambda w: w / w.pow(2).sum().sqrt() * 128,
+        lambda w: nn.init.eye_(w),
+    ],
+)
+def test_an_init_through_a_reduction_raises_no_alarm(scaled):
+    def build():
+        model = chain(6, 1.0, 1 << 14)
+        for layer in model[:-1:2]:
+            layer.weight.data = scaled(layer.weight.data)
+        return model
+
+    assert initaudit.audit(build_hollow(build, "build")).ok

@@ -80,6 +80,13 @@ def test_a_comment_silences_the_rules_that_it_names(audit, comment, status):
     assert audit(f"{FAULTY}  {comment}").status == status
 
 
+def test_the_last_scaling_is_the_line_to_edit(audit):
+    lines = "nn.init.kaiming_normal_(layer.weight)\n        layer.weight.data.mul_(0.1)"
+    finding = audit(lines, "--output-format=json").models[0]["findings"][0]
+    assert [location["line"] for location in finding["locations"]] == [12, 11]
+    assert "line 12" in finding["suggestion"]
+
+
 def test_a_source_line_stays_text(audit):
     assert "\x1b" not in audit(f"{FAULTY}  # \x1b[2J").out
 

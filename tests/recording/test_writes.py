@@ -172,6 +172,9 @@ def test_an_unwritten_layer_is_the_only_finding_and_is_repaired():
         (lambda m: m.weight.data.copy_(m.weight.data.double().normal_(0, 0.2)), False),
         (lambda m: setattr(m.weight, "data", m.weight.data.clone().normal_(0, 0.2)), False),
         (lambda m: m.weight.data[0].zero_(), False),
+        (lambda m: nn.init.trunc_normal_(m.weight.data.double(), std=0.02), True),
+        (lambda m: m.weight.detach().clone().zero_(), False),
+        (lambda m: nn.init.normal_(copy.deepcopy(m).weight), False),
     ],
 )
 def test_an_init_is_lost_if_nothing_takes_it_up(write, lost):
@@ -223,3 +226,26 @@ def test_layers_of_other_shapes_from_one_seed():
         return model
 
     assert failing(initaudit.audit(build)) == {("cloned-layers", "2.weight")}
+
+
+def test_pieces_of_one_draw_are_no_clones():
+    def build():
+        model, draw = chain(3, 1.0), torch.randn(2, 48, 48) * 0.2
+        model[0].weight.data.copy_(draw[0])
+        model[2].weight.data.copy_(draw[1])
+        nn.utils.vector_to_parameters(
+            nn.utils.parameters_to_vector(model.parameters()), model.parameters()
+        )
+        return model
+
+    assert initaudit.audit(build).ok
+
+
+def test_a_blanket_init_may_assign_its_values():
+    def build():
+        nn.init.constant_((model := chain(3, 2**0.5))[4].bias, -4.6)
+        for layer in model[::2]:
+            layer.bias.data = torch.zeros_like(layer.bias)
+        return model
+
+    assert failing(initaudit.audit(build)) == {("undone-init", "4.bias")}

@@ -30,14 +30,14 @@ class _TooLarge(BaseException):
 
 
 class _Trial(Recorder):
-    def __init__(self) -> None:
+    def __init__(self, limit: int) -> None:
         super().__init__()
-        self._bytes = 0
+        self._bytes, self._limit = 0, limit
 
     def execute(self, call: Call, content: Content) -> tuple[Any, bool]:
         if call.op.effect in (Effect.ALLOCATES, Effect.FILLS, Effect.DRAWS) and not call.targets:
             self._bytes += makes_bytes(call)
-        if self._bytes > TRIAL_BYTES:
+        if self._bytes > self._limit:
             raise _TooLarge
         return super().execute(call, content)
 
@@ -79,13 +79,17 @@ def _is_loaded(tensor: torch.Tensor) -> bool:
 def build_fitting(build: Callable[[], Any], name: str) -> nn.Module:
     """Real if it can be afforded, else hollow."""
     with suppress(_TooLarge):
-        return _under(_Trial(), build, name)
+        return _under(_Trial(TRIAL_BYTES), build, name)
     gc.collect()
-    if hasattr(os, "sysconf"):  # Windows gives no addresses without memory
-        room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
-        with suppress(InitauditError):
-            module = build_hollow(build, name)
-            loads = any(map(_is_loaded, module.parameters()))
-            if bytes_of(module) > (room if loads else min(room, AFFORDABLE_BYTES)):
-                return module
-    return build_real(build, name)
+    if not hasattr(os, "sysconf"):  # Windows gives no addresses without memory
+        return build_real(build, name)
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    try:
+        module = build_hollow(build, name)
+    except InitauditError:
+        with suppress(_TooLarge):
+            return _under(_Trial(memory), build, name)
+        raise
+    loads = any(map(_is_loaded, module.parameters()))
+    room = memory // 2 if loads else min(memory // 2, AFFORDABLE_BYTES)
+    return module if bytes_of(module) > room else build_real(build, name)

@@ -103,7 +103,7 @@ def _drawn(call: Call, order: int) -> Content:
     elif call.targets and call.targets[0].is_floating_point():
         own = torch.Generator().manual_seed(order)
         sample = call.run_on(lambda _: torch.zeros(SAMPLE, device="cpu"), generator=own)
-    return Content(Provenance.DRAWN, sample, _generator_state(call))
+    return Content(Provenance.DRAWN, sample, _generator_state(call), draw=object())
 
 
 def _filled(call: Call) -> Content:
@@ -118,14 +118,17 @@ def replayed(call: Call, operands: dict[int, Content]) -> Content:
     contents = [operands[id(x)] for x in sorted(call.tensors, key=lambda x: -x.numel())]
     varied = [x for x in contents if x.sample is None or len(x.sample) > 1] or contents
     sample, length = None, max(0 if x.sample is None else len(x.sample) for x in contents)
-    if all(x.sample is not None for x in contents) and "out" not in call.kwargs:
+    # Two tables line up place by place, which their samples do not.
+    tables = [x for x in contents if not x.state and x.sample is not None and len(x.sample) > 1]
+    is_table = len(tables) > 1
+    if all(x.sample is not None for x in contents) and not (is_table or "out" in call.kwargs):
         samples = {key: x.sample for key, x in operands.items() if x.sample is not None}
         with suppress(RuntimeError, TypeError):  # the op wants other types or shapes
             sample = call.run_on(lambda x: samples[id(x)].expand(length).clone())
     sample = sample if isinstance(sample, torch.Tensor) else None
-    state = next((x.state for x in contents if x.state), None)
+    random = next((x for x in contents if x.state), COMPUTED)
     orthogonal = contents[0].orthogonal and call.op.name in _SCALINGS
-    return Content(joint_provenance(varied), sample, state, orthogonal)
+    return Content(joint_provenance(varied), sample, random.state, orthogonal, random.draw)
 
 
 def _moved(call: Call, look: bool) -> Content:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, MutableMapping
 from typing import NamedTuple
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from initaudit.model.record import Provenance, Unmatched
 from initaudit.probe.recording.regions import Holes, Region
@@ -21,6 +22,8 @@ MOST_PATCHES = 4096
 #: Bytes at either end of a storage that show whether something wrote to it unseen.
 SEAL = 16
 
+#: For each parameter, the history of the memory that it was registered with.
+FIRST_MEMORY: MutableMapping[torch.Tensor, History] = WeakIdKeyDictionary()
 _HISTORIES: weakref.WeakKeyDictionary[torch.UntypedStorage, History] = weakref.WeakKeyDictionary()
 
 
@@ -33,6 +36,8 @@ class Content(NamedTuple):
     #: The kind of draw and the state of its generator.
     state: Hashable | None = None
     orthogonal: bool = False
+    #: Tells a copy of a draw from another draw out of the same state.
+    draw: object = None
 
 
 UNWRITTEN, COMPUTED, LOADED = (
@@ -96,7 +101,7 @@ class History:
         #: It was computed from these, and these were computed from it and then written to.
         self.sources: tuple[History, ...] = ()
         self.temporaries: list[History] = []
-        self.read = self.registered = False
+        self.read = self.registered = self.is_clone = False
         #: The last load that should have filled it, and did not.
         self.missed: Unmatched | None = None
         #: Its memory holds no values, and is never touched.
@@ -154,17 +159,21 @@ class History:
 
     def content_at(self, region: Region | None) -> Content:
         """A mixture, where several writes share the region."""
+        if region and region.offset and self.content.state:  # another stretch of the same draw
+            whole = self.content._replace(state=(self.content.state, region.offset))
+        else:
+            whole = self.content
         region = region or Region(0, (self.size,), (1,))
         patches = [patch for patch in self.patches if patch[0].may_overlap(region)]
         if not patches:
-            return self.content
+            return whole
         if patches[-1][0] == region:
             return patches[-1][1]
         positions = region.positions(SAMPLE)
         owners = torch.zeros_like(positions)
         for number, (area, _) in enumerate(patches, 1):
             owners[area.holds(positions)] = number
-        contents = [self.content, *(content for _, content in patches)]
+        contents = [whole, *(content for _, content in patches)]
         return mixture([(contents[n], owners == n) for n in owners.unique().tolist()])  # type: ignore[no-untyped-call]
 
 
@@ -186,4 +195,4 @@ def mixture(parts: list[tuple[Content, torch.Tensor]]) -> Content:
         if content.sample is None:
             return Content(provenance)
         sample = torch.where(places, content.sample.float(), sample)
-    return Content(provenance, sample, largest.state)
+    return Content(provenance, sample, largest.state, draw=largest.draw)

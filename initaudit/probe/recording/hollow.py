@@ -101,6 +101,26 @@ def _stays_on_meta(call: Call) -> bool:
     return torch.device(device).type == "meta"
 
 
+def _reduced(call: Call, sample: torch.Tensor) -> torch.Tensor | None:
+    """Over thousands of independent values, a norm or a mean is all but constant."""
+    name, order = call.op.name, call.argument("ord") or call.argument("p") or 2
+    if call.targets or name not in ("linalg_vector_norm", "norm", "sum", "mean", "std", "var"):
+        return None
+    like = _shapes(call)
+    count, power = call.tensors[0].numel() / like.numel(), sample.abs().pow(order).mean()
+    variance = sample.var(correction=0)
+    values = {
+        "sum": count * sample.mean(),
+        "mean": sample.mean(),
+        "var": variance,
+        "std": variance.sqrt(),
+    }
+    value = values.get(name, (count * power) ** (1 / order))
+    return (
+        _real(like).fill_(value) if like.numel() <= LARGEST_REAL and math.isfinite(order) else None
+    )
+
+
 class HollowRecorder(Recorder):
     """Ops on hollow tensors only change their histories."""
 
@@ -118,7 +138,8 @@ class HollowRecorder(Recorder):
         """Give the op's hollow operands values, if there is room for them."""
         histories = {history_of(x): x for x in call.tensors if is_hollow(x)}
         size = sum(history.size for history in histories if history)
-        if size > self._spare:
+        unknown = (x for x in histories if x and not x.holes and x.content.sample is None)
+        if size > self._spare or any(unknown):
             return False
         self._spare -= size
         for history, view in histories.items():
@@ -138,9 +159,11 @@ class HollowRecorder(Recorder):
         if call.targets:
             target, history = call.targets[0], history_of(call.targets[0])
             hollow = is_hollow(target) or (not history and target.numel() > LARGEST_MATRIX)
+            hollow = hollow or content.sample is None
             return (target if hollow else self._values(target, content.sample)), hollow
         shapes = _shapes(call)
-        hollow = any(map(_is_large, tensors_in([shapes])))
+        # What no sample describes stays unknown, however small it is.
+        hollow = content.sample is None or any(map(_is_large, tensors_in([shapes])))
 
         def made(like: torch.Tensor) -> torch.Tensor:
             return _reserve(like) if hollow else self._values(_real(like), content.sample)
@@ -157,10 +180,14 @@ class HollowRecorder(Recorder):
         if makes or not hollow:
             return call.run(), False
         sample = content_of(hollow[0]).sample
-        if call.op.name == "_local_scalar_dense" and sample is not None:
+        if call.op.name == "_local_scalar_dense":
+            if sample is None:
+                raise RuntimeError("a value is needed that a build without memory does not have")
             return sample[0].item(), False
         if call.op.name in _SUMMARIES and len(call.args) == 1 and sample is not None:
             return call.run_on(lambda _: sample), False
+        if sample is not None and (reduced := _reduced(call, sample.double())) is not None:
+            return reduced, False
         known = effect in _SAMPLED or content.orthogonal
         known = known and (content.sample is not None or content.provenance is Provenance.UNWRITTEN)
         is_table = content.sample is not None and len(content.sample) > 1 and not content.state

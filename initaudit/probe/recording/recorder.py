@@ -13,6 +13,7 @@ from initaudit.probe.recording.calls import Call, CallMode, Effect
 from initaudit.probe.recording.contents import content_after, content_of, replayed
 from initaudit.probe.recording.history import (
     COMPUTED,
+    FIRST_MEMORY,
     LOADED,
     UNWRITTEN,
     Content,
@@ -101,8 +102,10 @@ class Recorder(CallMode):
         plain = effect not in (Effect.ALLOCATES, Effect.WRAPS)
         content = content_after(call, self._draws, self.looks) if plain else UNWRITTEN
         result, hollow = self.execute(call, content)
-        for history in filter(None, map(history_of, call.sources)):
-            history.read = True
+        # A check of its bounds does not take a tensor's values anywhere.
+        if not (isinstance(result, torch.Tensor) and result.dtype is torch.bool):
+            for history in filter(None, map(history_of, call.sources)):
+                history.read = True
         for tensor in call.targets or tensors_in([result]):
             if storage_of(tensor) is None:
                 continue
@@ -127,7 +130,8 @@ class Recorder(CallMode):
             return
         operands = [x for x in map(history_of, call.sources) if x] if effect in _DERIVING else []
         sources = (source for operand in operands for source in (operand, *operand.sources))
-        history.sources = tuple(dict.fromkeys(sources))[:MOST_SOURCES]
+        history.sources = () if site.duplicates else tuple(dict.fromkeys(sources))[:MOST_SOURCES]
+        history.is_clone = call.op.name == "clone"
         if garbage := _is_garbage(call, tensor):
             history.born = garbage.born
             history.allocate()
@@ -190,6 +194,8 @@ def _registered(module: nn.Module, name: str, tensor: torch.Tensor | None) -> No
         history.writes = [x._replace(placeholder=not x.in_place) for x in history.writes]
     elif tensor is not None and not history and old is not None and history_of(old):
         mark_loaded(tensor)  # a loader assigns its tensors in place of those that were built
+    if tensor is not None and (history := history_of(tensor)):
+        FIRST_MEMORY.setdefault(tensor, history)
 
 
 @contextmanager

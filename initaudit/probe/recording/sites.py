@@ -35,6 +35,8 @@ class Site(NamedTuple):
     locations: tuple[Location, ...] = ()
     #: One of torch's layers did it, as it does by default.
     default: bool = False
+    #: It is part of a deep copy, which is a model of its own and no temporary.
+    duplicates: bool = False
 
     @property
     def line(self) -> tuple[Location, ...]:
@@ -78,17 +80,18 @@ def _location(code: CodeType, path: str, instruction: int) -> Location:
 def current_site() -> Site:
     frame: FrameType | None = sys._getframe(1)
     found: list[Location] = []
-    default = False
+    default = duplicates = False
     while frame:
         code = frame.f_code
         kind, _ = _KINDS.get(id(code)) or _KINDS.setdefault(
             id(code), (_classify(code, frame), code)
         )
         default = default or (kind is _Code.LAYER and not found)
+        duplicates = duplicates or code.co_name == "__deepcopy__"
         if kind is _Code.USER or (kind is _Code.LIBRARY and not found):
             found.append(_location(code, _absolute(code.co_filename), frame.f_lasti))
         # Beyond this package lies only whoever asked for the audit.
         if kind is _Code.USER or (kind is _Code.OURS and found):
             break
         frame = frame.f_back
-    return Site(tuple(found), default)
+    return Site(tuple(found), default, duplicates)

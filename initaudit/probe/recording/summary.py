@@ -10,7 +10,7 @@ from torch import nn
 
 from initaudit.analysis.placement import MOST_PIECES
 from initaudit.model.record import Law, Location, Provenance, Record, Voided, Written
-from initaudit.probe.recording.history import Content, History, Write, history_of
+from initaudit.probe.recording.history import FIRST_MEMORY, Content, History, Write, history_of
 from initaudit.probe.recording.regions import Region
 from initaudit.probe.recording.sites import Site
 from initaudit.probe.tensors import is_sharded
@@ -74,11 +74,14 @@ def _written(tensor: torch.Tensor, history: History) -> Written:
         loaded = content.provenance is Provenance.LOADED
         return Written(Provenance.LOADED if loaded else Provenance.COMPUTED)
     # The last write to all of it set its scale; a write to a part is mostly a padding row.
-    writes = sorted(_split(history)[1], key=lambda write: write.region is not None)
+    latest_first = _split(history)[1][::-1]
+    writes = sorted(latest_first, key=lambda write: write.region is not None)
     first = writes[0] if writes else None
     editable = bool(first and first.in_place and not (first.region or first.site.default))
     places = _locations(write.site for write in writes)
-    return Written(content.provenance, places, _law(content), editable, content.state)
+    return Written(
+        content.provenance, places, _law(content), editable, content.state, id(content.draw)
+    )
 
 
 def _lost(key: str, history: History, stale: set[History | None]) -> Iterator[Voided]:
@@ -88,7 +91,13 @@ def _lost(key: str, history: History, stale: set[History | None]) -> Iterator[Vo
             continue
         write = temporary.writes[-1]
         law, held = _law(write.content), _law(history.content)
-        if write.in_place and not write.site.default and (not law or law != held):
+        # A clone that is zeroed at once is a way to spell zeros_like.
+        is_accumulator = temporary.is_clone and law == Law(0.0, 0.0, 1.0) and not write.region
+        if (
+            write.in_place
+            and not (write.site.default or is_accumulator)
+            and (not law or law != held)
+        ):
             yield Voided(key, write.site.locations, law)
 
 
@@ -123,8 +132,16 @@ def record_of(module: nn.Module) -> Record | None:
     histories = {key: one for key, tensor in tensors.items() if (one := history_of(tensor))}
     if not histories:
         return None
-    for history in histories.values():
+    for key, history in histories.items():
         history.verify()
+        # Assigning to ``data`` puts other memory behind a parameter, unseen by the dispatcher.
+        first = FIRST_MEMORY.get(tensors[key], history)
+        if (
+            history.writes
+            and first.writes
+            and {*map(id, first.writes)}.isdisjoint(map(id, history.writes))
+        ):
+            history.writes = [*first.writes, *history.writes]
     written = {key: _written(tensors[key], history) for key, history in histories.items()}
     firsts = {id(tensors[key]): key for key in reversed(written)}
     written = {k: x._replace(is_alias=firsts[id(tensors[k])] != k) for k, x in written.items()}
