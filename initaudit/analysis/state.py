@@ -159,6 +159,9 @@ class Training:
             return layer not in self._unlike or layer.distribution is Distribution.PATCHY
         if layer in self._unlike or layer.distribution is not Distribution.RANDOM:
             return False
+        # Steps that reshape the other layers hardly move positions that are ten times their size.
+        if layer.role is Role.POSITION and layer.stats.std > 10 * self._usual_std:
+            return False
         sharp = bool(sharp_edge(layer)) and (layer.node or 0) > self._last_trained_node
         if layer.role is Role.ADAPTER:
             return sharp or self._is_thorough

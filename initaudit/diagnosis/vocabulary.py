@@ -80,13 +80,8 @@ def _would_take_over(facts: Facts, old: Array, new: Array) -> bool:
 
 def _output_tables(facts: Facts) -> list[Layer]:
     heads = [x for x in facts.layers if x.role is Role.HEAD and x.kind is Kind.LINEAR]
-    # A file leaves out a head that is tied to its embedding.
-    names = str(facts.model.config.get("architectures"))
-    generates = facts.rebuilt and any(word in names for word in ("LM", "Generation"))
-    tables = [x for x in facts.layers if x.role is Role.TOKEN and generates]
-    large = [x for x in heads if not x.inputs_first and x.fan_out >= FEWEST_TOKENS]
-    found = large or sorted(tables, key=lambda x: x.tensor.size)[-1:]
-    return [x for x in found if len(x.tensor.shape) == 2 and x.tensor.shape[0] >= FEWEST_TOKENS]
+    plain = (x for x in heads if not x.inputs_first and len(x.tensor.shape) == 2)
+    return [head for head in plain if head.tensor.shape[0] >= FEWEST_TOKENS]
 
 
 def dominant_new_rows(facts: Facts) -> Iterator[NewRows]:

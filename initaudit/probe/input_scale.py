@@ -15,14 +15,13 @@ def is_raw(entry: Entry | None, module: nn.Module) -> bool:
     size = (entry.mean**2 + entry.std**2) ** 0.5
     if entry.std < GROSS**-2:
         return entry.std * entry.gain < GROSS**-2
-    # A batch norm remembers the size that it was trained on.
-    norm = next((x for x in module.modules() if getattr(x, "running_var", None) is not None), None)
-    seen = (
-        float(norm.get_buffer("running_var").mean().sqrt())
-        if norm and norm.num_batches_tracked
-        else 1.0
-    )
-    return bool(size > GROSS and size * entry.gain > max(GROSS * seen, 1) / 2)
+    return bool(size > GROSS and 2 * size * entry.gain > GROSS * _accustomed(module))
+
+
+def _accustomed(module: nn.Module) -> float:
+    """The size that the first batch norm was trained on. A fresh one says one."""
+    variances = (x for name, x in module.named_buffers() if name.endswith("running_var"))
+    return max(float(next(variances, torch.ones(1)).float().mean().sqrt()), 1.0)
 
 
 def standardized(batch: Batch) -> Batch:

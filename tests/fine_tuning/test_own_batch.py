@@ -84,3 +84,16 @@ def test_named_tensors_are_keyword_arguments(tmp_path):
     specs = {x.name: x for x in parse_inputs([str(tmp_path / "batch.safetensors")])}
     assert specs["ids"].sample(0).tolist() == LABELS.tolist()
     assert specs["mask"].sample(0).tolist() == (LABELS > 4).tolist()
+
+
+@pytest.mark.parametrize("trained_on_raw", [False, True])
+def test_a_frozen_batch_norm_remembers_its_inputs(trained_on_raw):
+    from torchvision.ops import FrozenBatchNorm2d
+
+    model = nn.Sequential(
+        nn.Conv2d(3, 16, 3), FrozenBatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, 4, 1)
+    )
+    pixels = 255 * torch.rand(2, 3, 8, 8)
+    if trained_on_raw:
+        model[1].running_var.fill_(model[0](pixels).var().item())
+    assert ("input-scale" in failing(initaudit.audit(model, (pixels,)))) != trained_on_raw

@@ -75,8 +75,8 @@ def test_rms_and_gradients_agree_with_hooks(name):
 def test_a_model_that_computes_its_own_loss_has_a_first_loss_too():
     module, inputs = zoo.build("llama")
     labelled = inputs | {"labels": inputs["input_ids"]}
-    own, plain = (read_module(module, x, probe=True, device="cpu") for x in (labelled, inputs))
-    assert own.measurements.first_loss == pytest.approx(plain.measurements.first_loss)
+    own = read_module(module, labelled, probe=True, device="cpu").measurements
+    assert own.first_loss == pytest.approx(module(**labelled).loss.item())
 
 
 def test_every_layer_of_a_recurrent_stack_is_measured():
