@@ -24,6 +24,8 @@ BIAS_ALPHA = 1e-4
 UNIFORM_RMS_ERROR = math.sqrt(0.2)
 #: With a larger share of NaN or infinity, the rest of a matrix cannot be tested.
 FEW_LOST = 0.01
+#: Eight bits hold no more values than this. A draw in bfloat16 has several times as many.
+MOST_LEVELS = 256
 
 
 class Evidence(Enum):
@@ -61,6 +63,13 @@ def sharp_edge(layer: Weights) -> bool | None:
     if fitting - {xavier} and stats.peak > max(fitting) * ROUNDED_UP:
         return False
     return (stats.high - stats.low) / 2 * (1 - noise - BFLOAT16.eps) < bound
+
+
+def is_continuous(layer: Weights) -> bool:
+    """Whether it has as many distinct values as a draw, and so was not quantized."""
+    sample = layer.stats.sample
+    nonzero = sample.size * (1 - sample.zero_share)
+    return layer.tensor.dtype.itemsize > 1 and sample.distinct > min(nonzero / 2, MOST_LEVELS)
 
 
 def unlike_a_draw(layer: Weights) -> bool:

@@ -10,7 +10,13 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 from initaudit.analysis.alignment import alignment
-from initaudit.analysis.evidence import Evidence, read_vector, sharp_edge, unlike_a_draw
+from initaudit.analysis.evidence import (
+    Evidence,
+    is_continuous,
+    read_vector,
+    sharp_edge,
+    unlike_a_draw,
+)
 from initaudit.analysis.layers import TESTABLE_SIZE, Kind, Role, State, VectorRole, Weights
 from initaudit.analysis.placement import Placement
 from initaudit.analysis.schemes import closest_scheme, tolerance
@@ -150,7 +156,7 @@ class Training:
     def _took_no_part(self, layer: Weights) -> bool:
         """Whether a layer is provably as it was drawn, in a model that shows training."""
         beside, first = self._beside(layer), layer.part_stats[0]
-        if layer.biases and Evidence.OTHER in beside:
+        if (layer.biases and Evidence.OTHER in beside) or not is_continuous(layer):
             return False
         if layer.distribution is Distribution.ORTHOGONAL:
             spreads = (min(x.rows.spread, x.columns.spread) * x.side for x in layer.matrices)
@@ -158,9 +164,6 @@ class Training:
         if layer.biases and beside == {Evidence.EXACT}:
             return layer not in self._unlike or layer.distribution is Distribution.PATCHY
         if layer in self._unlike or layer.distribution is not Distribution.RANDOM:
-            return False
-        # Steps that reshape the other layers hardly move positions that are ten times their size.
-        if layer.role is Role.POSITION and layer.stats.std > 10 * self._usual_std:
             return False
         sharp = bool(sharp_edge(layer)) and (layer.node or 0) > self._last_trained_node
         if layer.role is Role.ADAPTER:

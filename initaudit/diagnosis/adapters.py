@@ -7,8 +7,9 @@ import numpy as np
 
 from initaudit.analysis.evidence import unlike_a_draw
 from initaudit.analysis.facts import Facts
-from initaudit.analysis.layers import TESTABLE_SIZE
+from initaudit.analysis.layers import TESTABLE_SIZE, State
 from initaudit.analysis.schemes import near
+from initaudit.analysis.state import CONCLUSIVE_SIZE
 from initaudit.model.adapters import Adapter, Method
 from initaudit.model.dtypes import BFLOAT16, Array
 from initaudit.model.record import Provenance
@@ -88,11 +89,20 @@ def _are_drawn(facts: Facts, adapters: list[Adapter]) -> bool:
         for place, name in enumerate(adapter.factors):
             stats, layer = facts.stats[name], facts.layer_named.get(name)
             alike[place, facts.tensors[name].shape].append(stats)
+            if layer and layer.state is State.TRAINED:
+                return False
             if layer and stats.size >= TESTABLE_SIZE:
                 # Adam's first step gives each value one size, which is flatter than any draw.
                 flat = stats.sample.kurtosis < 1.5
                 if flat or unlike_a_draw(layer) or layer.distribution is not Distribution.RANDOM:
                     return False
+    # Small factors pass the tests of a draw even if trained, so there a scheme has to fit as well.
+    layers = [facts.layer_named[n] for x in adapters for n in x.factors if n in facts.layer_named]
+    small = all(layer.stats.size < CONCLUSIVE_SIZE for layer in layers)
+    if small and 2 * sum(
+        x.scheme is not None and x.stats.size >= TESTABLE_SIZE for x in layers
+    ) < len(layers):
+        return False
     pairs = ((one, group[0]) for group in alike.values() for one in group)
     return all(near(a.rms, b.rms, a.size // 2 or 1, 0.01, SIGMAS) for a, b in pairs)
 

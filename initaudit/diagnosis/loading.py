@@ -2,10 +2,12 @@
 
 import difflib
 import re
+import statistics
 from collections.abc import Collection, Iterable, Sequence
 
 from initaudit.analysis.facts import Facts
 from initaudit.analysis.layers import Kind, Layer, Role, State, Vector, VectorRole
+from initaudit.diagnosis.suspects import USUAL
 from initaudit.model import ops
 from initaudit.model.record import Provenance
 
@@ -71,6 +73,10 @@ class Body:
         if layer.kind is Kind.EMBEDDING:
             # A fixed table has the same values whether it was loaded or not.
             fixed = layer.state is State.STRUCTURED or layer.tensor.trainable is False
+            # Steps that reshape the other layers hardly show in a table that is far larger.
+            usual = statistics.median([x.stats.std for x in self._kept] or [0.0])
+            if layer.stats.std > USUAL * usual and not self._facts.written(layer.name):
+                return False
             return not (fixed and layer.role is Role.POSITION) and layer.ahead.hidden
         return layer.ahead.bypassed or (layer.node in self._before and layer.node in self._after)
 

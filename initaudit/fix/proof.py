@@ -5,7 +5,13 @@ from math import inf
 
 from initaudit.analysis.alignment import scores
 from initaudit.analysis.declared import recorded_states
-from initaudit.analysis.evidence import Evidence, read_vector, sharp_edge, unlike_a_draw
+from initaudit.analysis.evidence import (
+    Evidence,
+    is_continuous,
+    read_vector,
+    sharp_edge,
+    unlike_a_draw,
+)
 from initaudit.analysis.facts import Facts
 from initaudit.analysis.layers import Kind, Layer, Role, State, VectorRole
 from initaudit.diagnosis.adapters import zero_factors
@@ -15,28 +21,21 @@ from initaudit.statistics.distribution import Distribution, irregularity
 
 TRAINED = "the tensors are trained; --reinit draws them anew"
 UNSURE = "the tensors may be trained; --fresh says that they are not"
+_DEPENDS = "{} may have been trained on these values; --fresh or --reinit changes them all the same"
 _ENDS = (Role.HEAD, Role.ADAPTER)
-#: Eight bits hold no more values than this. A draw in bfloat16 has several times as many.
-MOST_LEVELS = 256
 #: A draw has no exact zeros but for a padding row, so this share of them is pruning.
 PRUNED_SHARE = 0.05
 #: Only the head gets this stricter test, so about one fresh model in a thousand fails it.
 HEAD_SIGMAS = 3.5
 
 
-def _is_continuous(layer: Layer) -> bool:
-    sample = layer.stats.sample
-    nonzero = sample.size * (1 - sample.zero_share)
-    return layer.tensor.dtype.itemsize > 1 and sample.distinct > min(nonzero / 2, MOST_LEVELS)
-
-
 def _is_a_draw(layer: Layer) -> bool:
     """Whether independent or orthogonal values explain it, with nothing left over."""
     if layer.distribution is Distribution.ORTHOGONAL:
-        return _is_continuous(layer)
+        return is_continuous(layer)
     dense = layer.stats.sample.zero_share < PRUNED_SHARE or layer.kind is Kind.EMBEDDING
     drawn = layer.distribution is Distribution.RANDOM or layer.random_bulk
-    return drawn and dense and _is_continuous(layer) and not unlike_a_draw(layer)
+    return drawn and dense and is_continuous(layer) and not unlike_a_draw(layer)
 
 
 class Proof:
@@ -159,14 +158,16 @@ class Proof:
         facts = self._facts
         if name in self._granted or self._doubts[name] or name in facts.adapting:
             return self._doubts[name]
+        # Without a graph an adapter has no place, so any layer may lie before it.
+        if adapter := next(
+            (x for x in sorted(self._active) if facts.rebuilt and self._doubts[x]), None
+        ):
+            return _DEPENDS.format(adapter)
         vector = facts.vectors.get(name)
         for tie in facts.ties(name):
             place = facts.vectors.get(tie) or facts.layer_named.get(tie)
             if place and place.node in self._feeds:
-                return (
-                    f"{self._feeds[place.node]} may have been trained on these values; --fresh or "
-                    "--reinit changes them all the same"
-                )
+                return _DEPENDS.format(self._feeds[place.node])
         layer = vector.layer if vector else facts.layer_named.get(name)
         # A new head or adapter is usual on layers that are known to be trained.
         is_new = layer and layer.role in _ENDS and facts.state is State.MIXED

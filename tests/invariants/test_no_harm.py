@@ -22,7 +22,7 @@ def values(model):
 
 
 @pytest.mark.parametrize("route", ["live", "file"])
-@pytest.mark.parametrize("seed", [*SEEDS, 42, 61, 209, 215, 236, 294, 750, 1033])
+@pytest.mark.parametrize("seed", [*SEEDS, 42, 61, 209, 215, 236, 294, 750, 1033, 1454])
 def test_a_trained_model_loses_nothing(seed, route, tmp_path):
     _, model = trained.build(seed)
     after = trained.accuracy(trained.repaired(model, route, tmp_path))

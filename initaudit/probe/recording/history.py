@@ -85,6 +85,16 @@ def _ends(storage: torch.UntypedStorage) -> bytes:
     return bytes(_bytes(storage)[:count].tolist() + _bytes(storage)[size - count :].tolist())
 
 
+def _mark(storage: torch.UntypedStorage) -> None:
+    count = min(SEAL, storage.nbytes())
+    if storage.device.type == "cpu":
+        ctypes.memset(storage.data_ptr() + storage.nbytes() - count, 0, count)
+        ctypes.memmove(storage.data_ptr(), b"\1".ljust(count, b"\0"), count)
+    else:
+        marked = _bytes(storage)
+        marked[:count], marked[-count:], marked[0] = 0, 0, 1
+
+
 class History:
     """Making one registers it for the tensor's storage."""
 
@@ -122,8 +132,7 @@ class History:
         """Leftover memory may hold anything, so its ends get a value that no init would leave."""
         self.content, self.holes, storage = UNWRITTEN, Holes(self.size), self.storage()
         if storage is not None and not self.hollow and storage.device.type != "meta":
-            marked, count = _bytes(storage), min(SEAL, storage.nbytes())
-            marked[:count], marked[-count:], marked[0] = 0, 0, 1
+            _mark(storage)
         self.seal()
 
     def seal(self) -> None:
