@@ -99,9 +99,8 @@ def _are_drawn(facts: Facts, adapters: list[Adapter]) -> bool:
     # Small factors pass the tests of a draw even if trained, so there a scheme has to fit as well.
     layers = [facts.layer_named[n] for x in adapters for n in x.factors if n in facts.layer_named]
     small = all(layer.stats.size < CONCLUSIVE_SIZE for layer in layers)
-    if small and 2 * sum(
-        x.scheme is not None and x.stats.size >= TESTABLE_SIZE for x in layers
-    ) < len(layers):
+    fitting = {x.name for x in layers if x.scheme and x.stats.size >= TESTABLE_SIZE}
+    if small and 2 * sum(fitting.isdisjoint(x.factors) for x in adapters) > len(adapters):
         return False
     pairs = ((one, group[0]) for group in alike.values() for one in group)
     return all(near(a.rms, b.rms, a.size // 2 or 1, 0.01, SIGMAS) for a, b in pairs)
