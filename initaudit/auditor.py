@@ -118,6 +118,10 @@ class Auditor:
         facts = analyse(loaded.model, settings.hints, memory)
         require_judged(facts)
         require_matches(facts, settings)
+        if loaded.is_traced and loaded.model.observed and loaded.model.observed.ignores_input:
+            with suppress(InitauditError):  # only a measurement shows which units are off
+                loaded.model = loaded.run({})
+                return analyse(loaded.model, settings.hints, memory)
         if loaded.is_traced and Case(facts, settings).faults:
             with suppress(InitauditError):  # measuring takes more memory than tracing
                 if is_refuted(measured := analyse(loaded.run({}), settings.hints, memory)):

@@ -6,7 +6,8 @@ Weights and gains that are exactly zero, judged by whether a gradient can reach 
 if none ever does: a zero before a ReLU, or two zeros in series. It is a warning if a zero on the
 main path silences the network until it has grown.
 
-A zero that ends a bypassed branch, a zero head and a zero query are deliberate, and pass.
+A zero head or query is deliberate, and passes. So does any zero that leaves the input another way
+to the output: at the end of a bypassed branch, before `1 + x` or a softmax, or in a ControlNet.
 
 ## Why it matters
 
@@ -71,13 +72,15 @@ def check(audit: Audit) -> Outcomes:
     if not zeros:
         return
     asleep, sees = never_trained(facts), sees_input(facts)
+    # A zero that feeds 1 + x, a softmax or a sum leaves the input another way to the output.
+    blind = [facts.topology.ancestors(node) for node in facts.last_hidden if not sees[node]]
     main = {
         name: node
         for name, node in zeros.items()
         if ahead[node].hidden
         and not ahead[node].bypassed
         and not facts.topology.static[node]
-        and not sees[facts.topology.joined(node)]
+        and any(node in before for before in blind)
     }
     symmetric = {n for n in layers if n in main and _next_is_zero(facts, zeros[n], zeros)}
     stuck = [name for name in zeros if name in asleep or name in symmetric]

@@ -31,8 +31,9 @@ Goodfellow et al. 2016, Deep Learning, section 8.4.
 """
 
 from initaudit.analysis.facts import Facts
-from initaudit.analysis.layers import Layer, Role, State
+from initaudit.analysis.layers import Kind, Layer, Role, State
 from initaudit.lint.rule import ERROR, PATTERN, WARNING, Audit, Outcomes, count, span
+from initaudit.model import ops
 
 EXPLAINS = PATTERN
 
@@ -42,8 +43,15 @@ def _feeds_only_constants(facts: Facts, layer: Layer) -> bool:
     return {other.state for other in after if other is not layer} == {State.CONSTANT}
 
 
+def _is_a_factor(facts: Facts, layer: Layer) -> bool:
+    """A table whose rows only multiply a signal is a stack of gains."""
+    users = [facts.topology.nodes[i].op for i in facts.topology.consumers[layer.node or 0]]
+    return layer.kind is Kind.EMBEDDING and {type(op) for op in users} == {ops.Multiply}
+
+
 def check(audit: Audit) -> Outcomes:
     constant = [x for x in audit.layers(State.CONSTANT) if not x.stats.zero]
+    constant = [layer for layer in constant if not _is_a_factor(audit.facts, layer)]
     layers = [
         x for x in constant if x.fan_out > x.taps and (x.fan_in > x.taps or x.role is Role.TOKEN)
     ]

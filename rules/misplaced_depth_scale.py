@@ -43,7 +43,7 @@ Radford et al. 2019, section 2.3.
 import math
 
 from initaudit.analysis.layers import Role
-from initaudit.analysis.schemes import COMMON_STDS, near
+from initaudit.analysis.schemes import COMMON_STDS, UNIFORM_KURTOSIS, near
 from initaudit.lint.remedies import rescale
 from initaudit.lint.rule import WARNING, Audit, Outcomes, count
 
@@ -64,6 +64,7 @@ def check(audit: Audit) -> Outcomes:
         if near(inner.stats.std * factor, end.stats.std, inner.stats.size)
         # Only a fixed std is the same for both; fans would explain another ratio.
         and inner.gain < 0.3
+        and inner.stats.sample.kurtosis > UNIFORM_KURTOSIS
         and any(near(end.stats.std, std, end.stats.size) for std in COMMON_STDS)
     ]
     if branches >= FEWEST_BRANCHES and 4 * len(pairs) >= branches:

@@ -35,7 +35,8 @@ from initaudit.analysis.layers import VectorRole
 from initaudit.diagnosis.suspects import Cause
 from initaudit.lint.rule import PATTERN, WARNING, Audit, Outcomes, count, span
 
-THRESHOLDS = {"zero_share": 0.1}
+#: In the language benchmark, gains of 5 cost under 0.2 nats, and gains of 0.05 twice that or more.
+THRESHOLDS = {"zero_share": 0.1, "factor": 8.0}
 #: A shorter tensor holds a few factors with jobs of their own, and not one for each channel.
 SHORTEST = 8
 
@@ -55,6 +56,23 @@ def _defect(audit: Audit, name: str) -> str:
     return ""
 
 
+def _off_scale(audit: Audit) -> list[str]:
+    """The gains that lead into branches, if most are constant and far from one."""
+    facts, limit = audit.facts, audit.threshold("factor")
+    gains = {
+        facts.vectors[name]: facts.topology.ahead[facts.vectors[name].node]
+        for name in audit.vectors(VectorRole.GAIN)
+    }
+    inner = [gain for gain, ahead in gains.items() if ahead.ends is None and gain.stats.constant]
+    odd = [
+        x
+        for x in inner
+        if not x.stats.zero and not 1 / limit < abs(x.stats.mean + x.offset) < limit
+    ]
+    excused = any(gains[gain].bypassed for gain in odd)
+    return [gain.name for gain in odd] if excused and 2 * len(odd) > len(gains) else []
+
+
 def check(audit: Audit) -> Outcomes:
     facts, defects = audit.facts, dict[str, list[str]]()
     for name in audit.vectors(VectorRole.GAIN):
@@ -64,6 +82,12 @@ def check(audit: Audit) -> Outcomes:
         yield audit.resetting(
             WARNING, names, f"In {count(names, 'norm')} the gain {defect}."
         )._replace(explains=PATTERN)
+    if odd := _off_scale(audit):
+        size = span(abs(facts.stats[name].rms + facts.vectors[name].offset) for name in odd)
+        message = (
+            f"The gain is {size} in {count(odd, 'norm')}, where 1 is expected. Skip connections "
+        )
+        yield audit.resetting(WARNING, odd, message + "carry the signal, but the model ends worse.")
     for fault in audit.faults(Cause.GAINS):
         sizes, places = (
             span(facts.stats[n].rms for n in fault.tensors),

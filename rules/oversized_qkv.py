@@ -36,13 +36,14 @@ come from the training runs of `benchmarks/quality.py`.
 
 import math
 
+from initaudit.analysis.healthy import TEMPERED
 from initaudit.analysis.layers import ATTENTION_SLOTS, Attention, Layer
 from initaudit.analysis.schemes import tolerance
 from initaudit.lint.remedies import rescale
 from initaudit.lint.rule import ERROR, NOTE, WARNING, Audit, Outcomes, count, span
 
-#: At a std of 6 the largest of 16 logits takes nine tenths of the weight.
-THRESHOLDS = {"gain": 1.5, "warning_logit_std": 6.0, "error_logit_std": 200.0, "error_layers": 4}
+#: In the language benchmark, logits with a std of 5.1 cost 0.3 to 0.4 nats, and of 2.9 under 0.25.
+THRESHOLDS = {"gain": 1.5, "warning_logit_std": 5.0, "error_logit_std": 200.0, "error_layers": 4}
 
 
 def _oversized(
@@ -91,5 +92,5 @@ def check(audit: Audit) -> Outcomes:
             (ERROR if fatal else WARNING) if harmful else NOTE,
             [layer for layer, _ in gains],
             message,
-            [rescale(layer, layer.fan_in**-0.5, part) for layer, part in gains],
+            [rescale(layer, TEMPERED * layer.fan_in**-0.5, part) for layer, part in gains],
         )

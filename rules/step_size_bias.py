@@ -40,7 +40,7 @@ Gu and Dao 2023, Mamba, section 3.6.
 
 import math
 
-from initaudit.analysis.gates import sets_step_sizes
+from initaudit.analysis.gates import step_size_biases
 from initaudit.lint.rule import PATTERN, WARNING, Audit, Outcomes, count, span
 from initaudit.repair.actions import STEP_SIZES, Repair, StepSizes
 
@@ -51,7 +51,7 @@ THRESHOLDS = {"bias": -1.0}
 
 def check(audit: Audit) -> Outcomes:
     facts = audit.facts
-    biases = [name for x in facts.layers if sets_step_sizes(facts, x) for name in x.biases]
+    biases = step_size_biases(facts)
     names = [
         n for n in biases if facts.is_fresh(n) and facts.stats[n].mean > audit.threshold("bias")
     ]

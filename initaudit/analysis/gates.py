@@ -12,18 +12,39 @@ def _is_named(layer: Layer, words: names.Words) -> bool:
     return any(names.word(part) in words for part in layer.name.split(".")[-3:])
 
 
-def sets_step_sizes(facts: Facts, layer: Layer) -> bool:
-    """Whether it feeds a softplus whose result scales an exponent."""
-    if facts.rebuilt:
-        return _is_named(layer, names.STEP_SIZE)
-    if layer.activation.name != "softplus" or layer.node is None:
-        return False
-    functions = filter(None, map(facts.topology.function, facts.topology.beyond(layer.node)))
+def _scales_an_exponent(facts: Facts, node: int) -> bool:
+    functions = filter(None, map(facts.topology.function, facts.topology.beyond(node)))
     # exp is the function whose value and slope at zero are both one.
     return any(
         f.slope is None and f.at_zero == 1 and math.isclose(abs(f.slope_at_zero), 1, rel_tol=1e-3)
         for f in functions
     )
+
+
+def sets_step_sizes(facts: Facts, layer: Layer) -> bool:
+    """Whether it feeds a softplus whose result scales an exponent."""
+    if facts.rebuilt:
+        return _is_named(layer, names.STEP_SIZE)
+    return layer.activation.name == "softplus" and _scales_an_exponent(facts, layer.node or 0)
+
+
+def step_size_biases(facts: Facts) -> list[str]:
+    """Those of such layers, and bare vectors that are added to a piece of a fused projection."""
+    found = [name for x in facts.layers if sets_step_sizes(facts, x) for name in x.biases]
+    if facts.rebuilt:
+        return found + [name for name in facts.tensors if name.endswith(names.STEP_BIAS)]
+    nodes = facts.topology.nodes
+    for index, node in enumerate(nodes):
+        function = facts.topology.function(index)
+        if (
+            function
+            and function.name == "softplus"
+            and isinstance(nodes[node.inputs[0]].op, ops.Add)
+        ):
+            added = (nodes[i].op for i in nodes[node.inputs[0]].inputs)
+            own = [op.name for op in added if isinstance(op, ops.Stored)]
+            found += own if own and _scales_an_exponent(facts, index) else []
+    return list(dict.fromkeys(found))
 
 
 def forget_gates(facts: Facts, name: str) -> list[range]:

@@ -11,12 +11,12 @@ from initaudit.analysis.layers import TESTABLE_SIZE, State
 from initaudit.analysis.schemes import near
 from initaudit.analysis.state import CONCLUSIVE_SIZE
 from initaudit.model.adapters import Adapter, Method
-from initaudit.model.dtypes import BFLOAT16, Array
+from initaudit.model.dtypes import FLOAT16, Array
 from initaudit.model.record import Provenance
 from initaudit.statistics.distribution import SIGMAS, Distribution
 
-#: An update below this share of its layer is lost in the rounding of bfloat16.
-NEGLIGIBLE = BFLOAT16.eps / 4
+#: An update below this share of its layer is lost in the rounding of float16.
+NEGLIGIBLE = FLOAT16.eps
 #: In bfloat16, the cosine of orthogonal vectors is far below this over the root of their length.
 ORTHOGONAL_COSINE = 0.1
 #: Values of ``init_lora_weights`` that draw the factors. The others take them from the base.

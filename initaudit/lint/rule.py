@@ -14,7 +14,7 @@ from initaudit.analysis.schemes import expected_std
 from initaudit.diagnosis.changes import Changes
 from initaudit.diagnosis.faults import Fault, diagnose
 from initaudit.diagnosis.readings import Alert
-from initaudit.diagnosis.suspects import Cause
+from initaudit.diagnosis.suspects import USUAL, Cause
 from initaudit.diagnosis.symptoms import Chaotic, Exploding, Limits, Symptom, Vanishing
 from initaudit.lint import remedies
 from initaudit.lint.findings import Explains, Finding, Idle, Severity, Skipped
@@ -129,8 +129,15 @@ class Audit:
             f"signal by {span(x.stats.std / expected_std(x) for x in layers)}, and no norm cancels "
             "that."
         )
+        # A branch that starts somewhat small does no harm.
+        mild = all(
+            x.ahead.bypassed and 1 / USUAL < x.stats.std / expected_std(x) < 1 for x in layers
+        )
         return self.finding(
-            WARNING, layers, message, [remedies.cure(self.facts, x.name) for x in layers]
+            NOTE if mild else WARNING,
+            layers,
+            message,
+            [remedies.cure(self.facts, x.name) for x in layers],
         )
 
     def blaming(self, fault: Fault, cause: str) -> Finding:

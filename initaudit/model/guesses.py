@@ -15,6 +15,7 @@ class Guess(Enum):
     POST_NORM = "a block's norms come after its sums", "--model"
     OFFSET_GAINS = "norms with a gain of zero add one to it", "--model"
     PLAIN_GAINS = "norms with a gain near zero do not add one to it", "--model"
+    ZERO_GAINS = "a gain of zero within a block ends a branch that a skip bypasses", "--model"
     ORDER = "modules run in the order that their names and shapes suggest", "--model"
 
     def __init__(self, claim: str, option: str) -> None:

@@ -58,6 +58,25 @@ class Entry(NamedTuple):
     gain: float
 
 
+class BadIndex(NamedTuple):
+    """An integer tensor of the model that points beyond ``length`` or, without one, is constant."""
+
+    tensor: str
+    value: int
+    length: int | None
+
+
+class Choice(NamedTuple):
+    """A pick of ``taken`` out of some options, made for each of many inputs."""
+
+    module: str
+    options: int
+    decisions: int
+    taken: int
+    #: The number of equally used options that would be as concentrated.
+    spread: float
+
+
 class Observed(NamedTuple):
     """What any run shows, with or without the probe."""
 
@@ -70,3 +89,5 @@ class Observed(NamedTuple):
     raw_input: Entry | None = None
     #: The mean probability of each token, if the model gives logits over a vocabulary.
     class_shares: Sequence[float] = ()
+    bad_indices: Sequence[BadIndex] = ()
+    choices: Sequence[Choice] = ()

@@ -73,7 +73,7 @@ def _ignores_input(specimen: Specimen, batch: Batch, options: RunOptions, glance
 def examine(specimen: Specimen, batch: Batch, options: RunOptions, glance: Glance) -> Observed:
     """Runs the model again only where the first run left a doubt."""
     if not glance.finite and (origin := _locate(specimen, batch, options)):
-        return Observed(origin)
+        return glance.observed._replace(non_finite=origin)
     no_gradient = glance.no_gradient and not _gradients(specimen, batch, options)
     ignores = bool(glance.unvaried) and _ignores_input(specimen, batch, options, glance)
-    return Observed(None, no_gradient, ignores, class_shares=glance.class_shares)
+    return glance.observed._replace(no_gradient=no_gradient, ignores_input=ignores)

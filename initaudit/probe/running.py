@@ -2,7 +2,7 @@
 
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import MappingProxyType
@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 from initaudit.errors import InitauditError, ModelCodeError
 from initaudit.model import ops
 from initaudit.model.graph import Graph
-from initaudit.model.measurements import FEWEST_TOKENS, Entry
+from initaudit.model.measurements import FEWEST_TOKENS, Entry, Observed
 from initaudit.model.tensor import Tensor
 from initaudit.probe.batch import Batch, find_tensors
 from initaudit.probe.losses import stated_loss
@@ -58,7 +58,8 @@ class Glance(NamedTuple):
     read: set[str]
     no_gradient: bool = False
     entry: Entry | None = None
-    class_shares: Sequence[float] = ()
+    #: What it shows of tokens, index tables and choices.
+    observed: Observed = Observed()
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -108,6 +109,10 @@ def traced_run(
         for tensor in specimen.weights.values():
             for held in (tensor, sandbox.stand_in(tensor)):
                 tracer.add_weight(held, names[id(tensor)])
+        whole = (
+            (key, x) for key, x in module.named_buffers() if x.dtype in (torch.int64, torch.int32)
+        )
+        tracer.choices.tables = {id(x): key for key, x in whole if key not in specimen.replacements}
         home = options.device or next((p.device for p in module.parameters()), None)
         # A cache or another object among the inputs may be changed by the run.
         inputs = batch.map_objects(sandbox.copy).map(
@@ -163,8 +168,10 @@ def glance(specimen: Specimen, batch: Batch, tracer: Tracer, outputs: list[torch
     read = {key for key, tensor in named if id(tracer.sandbox.stand_in(tensor)) in tracer.read}
     entry = None if tracer.entry is None else Entry(*tracer.entry.tolist())
     finite = finite and is_finite(tracer.loss)
+    bad, choices = [*tracer.choices.bad.values()], tracer.choices.made()
+    observed = Observed(class_shares=_class_shares(dense), bad_indices=bad, choices=choices)
     unvaried = [] if varied else [x.clone() for x in dense]
-    return Glance(graph, finite, unvaried, read, False, entry, _class_shares(dense))
+    return Glance(graph, finite, unvaried, read, False, entry, observed)
 
 
 def trace(specimen: Specimen, batch: Batch) -> Glance:

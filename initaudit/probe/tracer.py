@@ -19,6 +19,7 @@ from initaudit.formats.aten.moves import VIEWS
 from initaudit.formats.aten.translate import FILLS, canonical, translate
 from initaudit.model import ops
 from initaudit.model.graph import Graph
+from initaudit.probe.choices import Choices
 from initaudit.probe.kernels import EMPTY, HANDOVERS, ZEROS, Kernels
 from initaudit.probe.measuring import SAMPLE, thinning
 from initaudit.probe.randomness import OwnGenerators, may_draw
@@ -113,6 +114,7 @@ class Tracer(TorchFunctionMode):
         #: The mean and std of what the first layer read, and the norm of its weight for one unit.
         self.entry: torch.Tensor | None = None
         self._entered = False
+        self.choices = Choices()
 
     def _known(self, tensor: torch.Tensor) -> Value | None:
         known = self._values.get(id(tensor))
@@ -130,6 +132,13 @@ class Tracer(TorchFunctionMode):
         value = Value(
             shape, tensor.is_floating_point() or tensor.is_complex() or tensor.is_quantized
         )
+        if (
+            tensor.layout in (torch.sparse_coo, torch.sparse_csr)
+            and tensor.ndim == 2
+            and tensor.numel()
+        ):
+            entries = (tensor._values() if tensor.is_sparse else tensor.values()).detach()
+            value.rows = len(entries) / len(tensor), float(entries.sum()) / len(tensor)
         value.describe = partial(self._describe, weakref.ref(tensor))
         return value
 
@@ -212,8 +221,12 @@ class Tracer(TorchFunctionMode):
             self.sandbox.before_write(tensor)
         if not self._entered and call.name.startswith(LAYERS):
             self._note_entry(tensors)
+        own = call
+        if self.choices.tables:
+            varying = [x for x in tensors if not x.is_floating_point() and self.value(x).varies]
+            own = call._replace(args=self.choices.checked(call.name, call.args, varying))
         with self._generators if may_draw(call.name) else nullcontext():
-            result = self.execute(call)
+            result = self.execute(own)
         outputs = targets or tensors_in([result])
         is_custom = result is None and isinstance(call.function, CUSTOM_OPS)
         if call.name in HANDOVERS or (is_custom and not targets):
@@ -238,6 +251,15 @@ class Tracer(TorchFunctionMode):
             self._values[id(output)] = (weakref.ref(output), value)
             if output._base is not None:
                 self._link(value, output._base, call)
+        if (
+            tensors
+            and not outputs[-1].is_floating_point()
+            and results[-1].learned
+            and results[-1].varies
+        ):
+            self.choices.picked(
+                self.builder.module, call.name, tensors[0], outputs[-1], results[-1]
+            )
         self._kernels.made(call.name, outputs, bool(targets))
         with torch._C._DisableAutocast():
             self.recorded(call, outputs, first_node)
@@ -260,6 +282,7 @@ class Tracer(TorchFunctionMode):
 
     def _reading(self, tensors: Sequence[torch.Tensor], only_viewed: bool = False) -> None:
         self.read.update(map(id, tensors))
+        self.choices.read([x for x in map(self._known, tensors) if x and not x.floating])
         for tensor in tensors:
             if tensor._base is None and not (self._known(tensor) or self.sandbox.holds(tensor)):
                 self._kernels.stranger(tensor)

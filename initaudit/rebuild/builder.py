@@ -7,11 +7,12 @@ from typing import Any
 from initaudit.model import ops
 from initaudit.model.graph import Emitter
 from initaudit.model.guesses import Guess, Guesses
-from initaudit.model.hints import Hints
+from initaudit.model.hints import Hints, Structure
 from initaudit.model.network import Model
 from initaudit.model.ops import Cell, Function, NormKind, Source
 from initaudit.model.tensor import Tensor
 from initaudit.rebuild import names
+from initaudit.rebuild.implied import implied_by
 from initaudit.rebuild.signal import Signal
 from initaudit.rebuild.tree import StoredKey, Type, Unit
 
@@ -67,6 +68,12 @@ def _gains_near_zero(root: Unit, tensors: Mapping[str, Tensor]) -> dict[Unit, bo
     return found if 2 * len(found) > len(norms) else {}
 
 
+def _zero_gains_in_blocks(root: Unit, tensors: Mapping[str, Tensor]) -> set[Unit]:
+    norms = [x for x in root.leaves() if x.type is Type.NORM and x.bias and x.parent is not root]
+    zero = {x for x in norms if x.weight and not tensors[x.weight.key].first(GAIN_SAMPLE).any()}
+    return zero if len(zero) < len(norms) else set()
+
+
 class Builder(Emitter):
     """The graph so far."""
 
@@ -87,6 +94,7 @@ class Builder(Emitter):
         if hints.activation:
             self.usual_activation = Function(hints.activation, (), Source.USER)
         self._small_gains = _gains_near_zero(root, tensors)
+        self._zero_gains = _zero_gains_in_blocks(root, tensors)
         for unit in root.leaves():
             if unit.type is Type.ACTIVATION and (slopes := unit.tensors.get("weight")):
                 unit.attrs = {"slope": float(tensors[slopes.key].first(ops.MOST_SLOPES).mean())}
@@ -148,13 +156,20 @@ class Builder(Emitter):
             return self.guesses.holds(Guess.OFFSET_GAINS, unit.path)
         return not self.guesses.holds(Guess.PLAIN_GAINS, unit.path)
 
+    def _is_bypassed(self, unit: Unit) -> bool:
+        """Zero gains among ordinary ones mark skips. Adding one to them lets the signal past."""
+        if unit not in self._zero_gains or self.hints.structure is Structure.CHAIN:
+            return False
+        return self.guesses.holds(Guess.ZERO_GAINS, unit.path)
+
     def norm(self, unit: Unit, node: int) -> int:
         sources = [unit.attrs, self.config]
         eps = setting(sources, names.EPS_KEYS, float)
         node = self.add(ops.Norm(unit.norm_kind, eps) if eps else ops.Norm(unit.norm_kind), node)
         gain = unit.weight and self.tensor(unit.weight)
         stated = setting(sources, names.OFFSET_NORM_KEYS, bool) or unit.attrs.get("offset") == 1
-        if gain is not None and (stated or self._adds_one(unit)):
+        stated = stated or implied_by(self.config).offset_gains
+        if gain is not None and (stated or self._adds_one(unit) or self._is_bypassed(unit)):
             gain = self.affine(gain, None, self.number(1))
         return self.affine(node, gain, unit.bias and self.tensor(unit.bias))
 

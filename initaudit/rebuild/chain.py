@@ -1,6 +1,5 @@
 """Connects leaves one after another, as far as their shapes chain."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,6 +9,7 @@ from initaudit.model.guesses import Guess
 from initaudit.model.ops import Function, Reduction, Source
 from initaudit.rebuild import names
 from initaudit.rebuild.builder import Builder, configured, setting, stated
+from initaudit.rebuild.implied import implied_by
 from initaudit.rebuild.signal import Signal, Support
 from initaudit.rebuild.tree import StoredKey, Type, Unit
 
@@ -163,8 +163,7 @@ class Chain(Builder):
             return signal
         node = self.add(ops.Embedding(), self.start(0).node, self.tensor(unit.weight))
         scale = setting([unit.attrs], names.EMBEDDING_SCALE_KEYS, float)
-        if scale or self.config.get(names.SCALED_EMBEDDING_KEY) is True:
-            node = self.scaled(node, scale or math.sqrt(unit.width_out))
+        node = self.scaled(node, scale or implied_by(self.config, unit.width_out).tokens)
         own = Signal(node, unit.width_out, last=unit)
         if tables and tables.width == unit.width_out:
             return own._replace(node=self.add(ops.Add(), tables.node, node))

@@ -11,6 +11,7 @@ from initaudit.model.tensor import Tensor
 from initaudit.rebuild import names
 from initaudit.rebuild.chain import Chain
 from initaudit.rebuild.groups import classify
+from initaudit.rebuild.implied import implied_by
 from initaudit.rebuild.signal import Signal
 from initaudit.rebuild.structure import Walk
 from initaudit.rebuild.tree import build_tree
@@ -35,5 +36,8 @@ def rebuild(model: Model, tensors: Mapping[str, Tensor], hints: Hints, guesses: 
     classify(root, guesses)
     chain = Chain(model, tensors, hints, guesses, root)
     signal = Walk(chain, root).emit(root, None)
-    chain.leave(signal and _with_tied_head(chain, signal))
+    signal = signal and _with_tied_head(chain, signal)
+    if signal and chain.table and signal.width == model.config.get("vocab_size"):
+        signal = signal._replace(node=chain.scaled(signal.node, implied_by(model.config).logits))
+    chain.leave(signal)
     return Graph(chain.nodes, chain.outputs)

@@ -123,7 +123,7 @@ def _is_matrix(unit: Unit, weight: StoredKey) -> bool:
     bias = unit.tensor(names.BIAS)
     if len(weight.shape) < 2 or (bias is not None and bias.shape == weight.shape):
         return False
-    return not (vector_length(weight) and unit.is_a(names.NORM))
+    return not ((vector_length(weight) or len(weight.shape) == 2) and unit.is_a(names.NORM))
 
 
 def set_leaf(unit: Unit) -> bool:

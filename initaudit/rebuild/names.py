@@ -172,6 +172,7 @@ GATE = Words("gate gateproj *gate")
 GATED_INPUT = Words("w gate* up* wi")
 STATE_SPACE_LAYERS = ("in_proj", "conv1d", "x_proj", "dt_proj", "out_proj")
 STEP_SIZE = Words("dtproj dtprojs")
+STEP_BIAS = ".dt_bias"
 EXPERTS = Words("experts localexperts")
 ROUTER = Words("gate router* gating wg")
 MODULATION = Words("adaln* *modulation")
@@ -212,7 +213,6 @@ EPS_KEYS = ("eps", "variance_epsilon", "layer_norm_eps", "rms_norm_eps", "layer_
 #: Only configs of attention with unscaled logits have this key.
 UNSCALED_LOGITS_KEY = "relative_attention_num_buckets"
 EMBEDDING_SCALE_KEYS = ("embed_scale", "scalar_embed_scale")
-SCALED_EMBEDDING_KEY = "scale_embedding"
 #: Endings of ``architectures`` whose head a file leaves out when it is tied.
 LANGUAGE_MODELS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ForMaskedLM")
 

@@ -11,6 +11,7 @@ from initaudit.rebuild import names
 from initaudit.rebuild.builder import stated
 from initaudit.rebuild.chain import Chain
 from initaudit.rebuild.groups import is_block, is_excitation
+from initaudit.rebuild.implied import implied_by
 from initaudit.rebuild.leaves import own_scales
 from initaudit.rebuild.plans import BlockPlan, Sublayer, is_transformer_like
 from initaudit.rebuild.signal import Signal, Support
@@ -108,7 +109,7 @@ class Blocks:
             a.width_in == b.width_in != a.width_out and a.layers for a, b in pairwise(sized)
         )
         forks = twins or sum(child.word in names.PARALLEL for child in sized) > 1
-        fits = width == signal.width and shortcut is None and not forks
+        fits = width == signal.width and shortcut is None and bool(own_scales(block) or not forks)
         if fits and (signature in self._sure or self._is_taken_for_residual(block, signature)):
             return self._residual(block, body, None, signal)
         out = self._line(block, block.children, signal)
@@ -186,7 +187,9 @@ class Blocks:
             if place.inside is not None:
                 node = chain.norm(place.inside, node)
             node = self._scaled(node, place.scales, plan.modulation, stream)
-            node = chain.add(ops.Add(), stream.node, node)
+            node = chain.add(
+                ops.Add(), stream.node, chain.scaled(node, implied_by(chain.config).branches)
+            )
             stream = Signal(
                 node if place.after is None else chain.norm(place.after, node), signal.width
             )

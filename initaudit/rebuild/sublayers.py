@@ -6,6 +6,7 @@ from initaudit.rebuild import names
 from initaudit.rebuild.builder import setting, stated
 from initaudit.rebuild.chain import Chain
 from initaudit.rebuild.groups import flip, gated_inputs, is_head_list, projections
+from initaudit.rebuild.implied import implied_by
 from initaudit.rebuild.signal import Signal, Support
 from initaudit.rebuild.tree import Type, Unit
 
@@ -84,7 +85,9 @@ class Sublayers:
         if terse and bucketed and "o" in unit.named and unit.named["o"].bias is None:
             self._chain.unscaled_logits = True
             return size or USUAL_HEAD_SIZE, 1.0
-        return (width if unit.width_out < unit.width_in else size or None), None
+        return (width if unit.width_out < unit.width_in else size or None), implied_by(
+            self._chain.config
+        ).attention
 
     def gated(self, units: list[Unit], signal: Signal) -> Signal | None:
         """``down(act(gate(x)) * up(x))``, with two matrices or a fused one; else None."""

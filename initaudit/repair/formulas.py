@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from initaudit.analysis.facts import Facts
-from initaudit.analysis.healthy import MODEST_STD, healthy_std
+from initaudit.analysis.healthy import MODEST_STD, TEMPERED, healthy_std
 from initaudit.analysis.layers import Kind, Layer, Role
 from initaudit.analysis.reparametrized import Reparametrized
 from initaudit.analysis.schemes import RELU_GAIN, stored_fans
@@ -78,14 +78,12 @@ def _of_draw(facts: Facts, layer: Layer, draw: Normal, scheme: str) -> Formula |
     # A multiplier may depend on the width in a way that one size does not show.
     if fan is None or layer.multiplier != 1:
         return None
-    if (
-        layer.role is Role.BRANCH_END
-        and _close(gain, depth**-0.5)
-        and not scheme.startswith(("he", "lecun"))
-    ):
-        call = f"nn.init.normal_({{weight}}, std=({{branches}} * {fan}) ** -0.5)"
-        return Formula(call, gain)
-    textbook = any(_close(gain, value) for value in _NAMED_GAINS.values())
+    shrunk = _close(gain, depth**-0.5) or _close(draw.std, healthy_std(facts, layer))
+    ends = layer.role is Role.BRANCH_END and not layer.ahead.norm and layer.declared_gain is None
+    if ends and shrunk and not scheme.startswith(("he", "lecun")):
+        std = f"{gain * depth**0.5:.4g} / ({{branches}} * {fan}) ** 0.5"
+        return Formula(f"nn.init.normal_({{weight}}, std={std})", gain)
+    textbook = any(_close(gain, value) for value in (*_NAMED_GAINS.values(), TEMPERED))
     if textbook or scheme.startswith("he") or _close(draw.std, healthy_std(facts, layer)):
         return _by_fan(fan, gain, draw.form)
     return None

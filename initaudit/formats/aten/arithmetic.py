@@ -177,4 +177,13 @@ def _dropout(call: Call) -> Value:
 @TABLE.of("index_add scatter_add")
 def _add_at(call: Call) -> Value:
     source = call.arg(3, "source", call.kwargs.get("src"))
-    return call.emit(ops.Add(), call.x, call.emit(ops.Move(), source))
+    count = source.size / max(call.x.size, 1)
+    return call.emit(ops.Add(), call.x, summed(call, source, count, count))
+
+
+def summed(call: Call, x: Value, count: float, total: float) -> Value:
+    """Each result sums about ``count`` neighbours, with weights that add up to ``total``."""
+    if round(count) < 2:
+        return call.emit(ops.Move(), x)
+    mean = call.emit(ops.Reduce(ops.Reduction.MEAN, round(count)), x)
+    return call.emit(ops.Multiply(), mean, total)

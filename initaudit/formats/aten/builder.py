@@ -28,6 +28,8 @@ class Value:
         self.describe: Callable[[int], None] | None = None
         #: Of a random mask: the share that it keeps, and the factor on those.
         self.mask: tuple[float, float] | None = None
+        #: Of a sparse matrix: the mean number of entries in a row, and their sum.
+        self.rows: tuple[float, float] | None = None
         #: Of a view: the tensor that owns the memory, and how often that had been overwritten.
         self.base: Value | None = None
         self.writes = 0

@@ -25,6 +25,7 @@ FILLS = {
 NUMBER_FILLS = {"full": 1, "full_like": 1, "fill": 1, "new_full": 2, "scalar_tensor": 0}
 #: What arguments of an unexpected form raise.
 SURPRISES = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
+SPARSE_PRODUCTS = ("mm", "matmul", "spmm", "sparse_mm")
 IN_PLACE_OPERATORS = "iadd isub imul idiv itruediv ipow iand ior ixor imod ifloordiv"
 
 
@@ -61,6 +62,8 @@ def _mask(call: Call) -> tuple[float, float] | None:
 
 def _expand(call: Call) -> list[Value]:
     translation = TRANSLATIONS.get(call.name)
+    if call.name in SPARSE_PRODUCTS and len(call.inputs) == 2 and (rows := call.inputs[0].rows):
+        return [arithmetic.summed(call, call.inputs[1], *rows)]
     try:
         results = translation(call) if translation else None
     except SURPRISES as error:
