@@ -35,6 +35,7 @@ import math
 from initaudit.analysis.layers import INITIAL, Role
 from initaudit.lint.remedies import rescale, rescale_to_health
 from initaudit.lint.rule import NOTE, WARNING, Audit, Outcomes
+from initaudit.model import ops
 
 #: Logits with a std of 5 raise the loss of ten classes from 2.3 to 8.
 THRESHOLDS = {"note_logit_std": 5.0, "warning_logit_std": 10.0}
@@ -42,8 +43,33 @@ THRESHOLDS = {"note_logit_std": 5.0, "warning_logit_std": 10.0}
 OVERSIZED = 4.0
 
 
+def _temperatures(audit: Audit) -> Outcomes:
+    """A single learned number, or a function of it, that scales the model's outputs."""
+    facts, topology = audit.facts, audit.facts.topology
+    for output in topology.outputs:
+        op, inputs, *_ = topology.nodes[output]
+        factors = [
+            i for i in inputs if topology.static[i] and isinstance(op, ops.Multiply | ops.Divide)
+        ]
+        stored = (topology.nodes[i].op for factor in factors for i in topology.behind(factor))
+        names = [one.name for one in stored if isinstance(one, ops.Stored)]
+        if len(names) != 1 or facts.tensors[names[0]].size != 1 or not facts.is_fresh(names[0]):
+            continue
+        std, before = (
+            facts.flow[output].rms,
+            min(facts.flow[i].rms for i in inputs if i not in factors),
+        )
+        if std > audit.threshold("warning_logit_std") > before:
+            message = (
+                f"A temperature of {facts.stats[names[0]].mean:.3g} takes the outputs from a std "
+            )
+            message += f"of {before:.2g} to {std:.2g}, where 1 at most is expected."
+            yield audit.finding(WARNING, names, message, [None])
+
+
 def check(audit: Audit) -> Outcomes:
     facts = audit.facts
+    yield from _temperatures(audit)
     for head in audit.layers():
         gives_logits = head.role is Role.HEAD and head.fan_out > head.taps and not head.ahead.norm
         if not gives_logits or head.node is None:

@@ -139,6 +139,10 @@ class Uses:
             if rows != columns and width in (rows, columns):
                 inputs_first = width == columns
             fans = (rows, columns) if inputs_first else (columns, rows)
+            # An einsum may sum over any axis, and keep others as a batch of matrices.
+            inner = node.op.inner if isinstance(node.op, ops.MatMul) and len(shape) > 2 else None
+            if inner and inner != fans[0] and inner in shape[:2]:
+                fans = inner, shape[shape[0] == inner]
             use = Use(operand, index, Kind.LINEAR, *fans, inputs_first)
         layer = self._add(use)
         self.fans[index] = (max(use.fan_in, 1), max(use.fan_out, 1))

@@ -192,6 +192,8 @@ def _anew(
             repairs += bias_start(facts, name, keep=name not in named)
         elif name not in facts.layer_named:
             repairs += filter(None, [reset(facts, name)])
+    for name in (name for name in named if facts.tensors[name].unwritable):
+        raise UsageError(f"{name} cannot be drawn anew: {facts.tensors[name].unwritable}")
     if vast := next((repair for repair in repairs if _is_vast(facts, repair)), None):
         raise UsageError(f"{vast.tensor} cannot be drawn anew: {VAST}")
     return repairs

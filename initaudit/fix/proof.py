@@ -156,6 +156,8 @@ class Proof:
     def obstacle(self, name: str) -> str:
         """Why the tensor must stay as it is, with the option that settles it; else empty."""
         facts = self._facts
+        if facts.tensors[name].unwritable:
+            return facts.tensors[name].unwritable
         if name in self._granted or self._doubts[name] or name in facts.adapting:
             return self._doubts[name]
         # Without a graph an adapter has no place, so any layer may lie before it.

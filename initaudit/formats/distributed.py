@@ -11,6 +11,7 @@ from typing import Any
 from initaudit.formats import limits
 from initaudit.formats.archive import LOCAL_MAGIC
 from initaudit.formats.layout import Ints
+from initaudit.formats.megatron import unstack_layers
 from initaudit.formats.pytorch import load_object
 from initaudit.formats.pytorch.checkpoint import STEP_KEYS, Checkpoint
 from initaudit.formats.pytorch.containers import load_pickle
@@ -35,6 +36,7 @@ def read(folder: Path) -> Model:
                 Shard(_rank(tile), tuple((i, i + n) for i, n in zip(at, tile.shape, strict=True)))
                 for at, tile in zip(tensor.corners, tensor.parts, strict=True)
             ]
+    unstack_layers(model)
     model.files = [str(file.path) for file in (reader.file, *reader.data_files.values())]
     return model
 

@@ -73,6 +73,10 @@ def _read_file(path: Path) -> Model:
         return _read_folder(path.parent)
     if path.suffix == search.DISTRIBUTED_SUFFIX:
         raise shard_error(path)
+    if "mp_rank_" in path.name + path.parent.name:
+        from initaudit.formats.megatron import refuse_a_shard
+
+        refuse_a_shard(path)
     folder = Folder(path.parent)
     is_shard = SHARD_NAME.search(path.name)
     if is_shard and (index := folder.shards.get(path.name)):

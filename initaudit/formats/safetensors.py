@@ -9,7 +9,7 @@ from initaudit.formats.side_files import read_json
 from initaudit.formats.source import InputFile, Span
 from initaudit.formats.stored import StoredTensor, checked_shape, complex_pairs
 from initaudit.formats.weights import Group, Leaf, Unread, assemble, stored_as
-from initaudit.model.dtypes import DTYPES
+from initaudit.model.dtypes import DTYPES, INT8
 from initaudit.model.network import Model
 
 _FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
@@ -53,5 +53,10 @@ def _leaf(span: Span, dtype: str, shape: Any) -> Leaf:
         raise span.file.error("is corrupt: a tensor's shape does not match its bytes")
     if dtype not in FLOATS:
         pairs = complex_pairs(span, dtype.replace("C", "complex"), shape)
-        return Unread(stored_as(dtype), len(shape), floats=pairs)
+        return Unread(
+            stored_as(dtype),
+            len(shape),
+            floats=pairs,
+            codes=StoredTensor(span, shape, INT8) if dtype == "I8" else None,
+        )
     return StoredTensor(span, shape, FLOATS[dtype])

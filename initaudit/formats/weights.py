@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from initaudit.errors import NotAModelError, ReadError
 from initaudit.formats import limits
+from initaudit.formats.scaled import partners, scaled
 from initaudit.model.network import EMPTY, FLAT, Model, Module
 from initaudit.model.tensor import Tensor
 
@@ -35,6 +36,8 @@ class Unread(NamedTuple):
     trainable: bool | None = None
     #: The floats in it, such as a sparse tensor's values or a quantized one's scales.
     floats: tuple[Tensor, ...] = ()
+    #: Its values, if they are int8.
+    codes: Tensor | None = None
 
 
 Leaf = Tensor | Unread
@@ -191,12 +194,36 @@ def _riders(leaves: dict[str, Leaf]) -> set[str]:
     return riders if sum(sizes[first] for first in riders) <= 0.8 * total else set()
 
 
+def codes_of(leaf: Leaf | None) -> Tensor | None:
+    tensor = leaf.codes if isinstance(leaf, Unread) else leaf
+    return tensor if tensor and tensor.dtype.itemsize == 1 else None
+
+
+def _through_scales(leaves: dict[str, Leaf]) -> tuple[dict[str, Leaf], dict[str, Leaf]]:
+    """The leaves with each quantized weight as one tensor, and the scales that went into those."""
+    found, used = dict[str, Leaf](), dict[str, Leaf]()
+    for key, leaf in leaves.items():
+        found[key] = leaf
+        for name, scale, zero in partners(key) if (codes := codes_of(leaf)) else ():
+            factors, zeros = leaves.get(scale), leaves.get(zero or "")
+            readable = codes and isinstance(factors, Tensor) and (zeros is None or codes_of(zeros))
+            if readable and (weight := scaled(codes, factors, codes_of(zeros))):  # type: ignore[arg-type]
+                del found[key]
+                found[name] = weight
+                used |= {x: leaves[x] for x in (scale, zero) if x in leaves}
+                break
+    return {key: leaf for key, leaf in found.items() if key not in used}, used
+
+
 def _add_weights(model: Model, prefix: str, group: Group) -> None:
     riders = _riders(group.leaves)
     for key, module in group.modules.items():
         if key.partition(".")[0] not in riders:
             model.modules[prefix + key if key else prefix[:-1]] = module
-    for key, leaf in group.leaves.items():
+    leaves, scales = _through_scales(group.leaves)
+    for key, scale in scales.items():
+        model.hold(prefix + key, floats_of(scale))
+    for key, leaf in leaves.items():
         name = prefix + key
         if isinstance(leaf, Unread):
             if leaf.reason == SHARD:

@@ -64,7 +64,7 @@ def could_be_otherwise(facts: Facts, guess: Guess) -> bool:
     return 2 * sum(layer.gain < CHAIN_GAIN for layer in square) > len(square)
 
 
-def _under(finding: Finding, guess: Guess, others: list[Finding]) -> Finding:
+def _under(facts: Facts, finding: Finding, guess: Guess, others: list[Finding]) -> Finding:
     names = set(finding.tensors)
     same = [x for x in others if x.rule == finding.rule]
     same = [x for x in same if not (names and names.isdisjoint(x.tensors))]
@@ -74,7 +74,11 @@ def _under(finding: Finding, guess: Guess, others: list[Finding]) -> Finding:
     refusal = f"it holds only if {guess.condition}" if severity is Severity.NOTE else ""
     conditional = f"{finding.message} This holds if {guess.condition}."
     finding = finding._replace(unfixable=finding.unfixable or refusal)
-    return finding._replace(severity=Severity.WARNING, message=conditional)
+    # Where the rebuilt graph also falls apart, its guesses are too weak even for a warning.
+    doubtful = severity is Severity.NOTE and facts.guesses.unconnected
+    return finding._replace(
+        severity=severity if doubtful else Severity.WARNING, message=conditional
+    )
 
 
 def weigh(facts: Facts, findings: list[Finding], rerun: Rerun) -> list[Finding]:
@@ -83,7 +87,7 @@ def weigh(facts: Facts, findings: list[Finding], rerun: Rerun) -> list[Finding]:
     for guess in Guess if rules else ():
         if guess in facts.guesses.made and could_be_otherwise(facts, guess):
             others = list(rerun(guess, rules))
-            findings = [_under(finding, guess, others) for finding in findings]
+            findings = [_under(facts, finding, guess, others) for finding in findings]
     findings = [
         x._replace(unfixable=x.unfixable or _MAY_BE_BRANCHES) if _enlarges_branches(facts, x) else x
         for x in findings

@@ -42,6 +42,8 @@ DTYPES = {
         DType("float8_e5m2fnuz", 1, 57344.0, 2.0**-15, 2.0**-2),
     )
 }
+#: No weight has this type, but the codes of a quantized one do.
+INT8 = DType("int8", 1, 127.0, 1.0, 1.0)
 #: The type of the real and of the imaginary part.
 COMPLEX_PARTS = {"complex32": FLOAT16, "complex64": FLOAT32, "complex128": FLOAT64}
 

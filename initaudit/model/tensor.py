@@ -21,6 +21,8 @@ class Tensor(ABC):
     #: Values to handle at a time: few enough for the cache, and enough that threads seldom wait
     #: for the interpreter. A device does better with more.
     chunk_size = 1 << 19
+    #: Why its file cannot be given other values for it, if that is so.
+    unwritable = ""
     #: Set if it is another tensor times a positive factor, so that its statistics need no pass.
     multiple_of: tuple[Tensor, float] | None = None
 

@@ -22,7 +22,7 @@ from initaudit.probe.recording import stand_ins
 from initaudit.probe.recording.hollow import HollowRun
 from initaudit.probe.running import Specimen, trace
 from initaudit.probe.sandbox import RunOptions
-from initaudit.probe.tensors import floats_in, is_sharded, view, why_unreadable
+from initaudit.probe.tensors import ComplexTensor, floats_in, is_sharded, view, why_unreadable
 
 Device = str | torch.device | None
 
@@ -50,6 +50,11 @@ def _add_tensors(model: Model, state: Mapping[str, Any], *, knows_training: bool
         if not (item.is_floating_point() or item.is_complex() or item.is_quantized or is_parameter):
             if is_weight(key, Unread(INTEGER, item.ndim)):
                 model.unread[key] = INTEGER
+        elif (
+            knows_training and is_parameter and why_unreadable(item) == "complex" and item.ndim > 1
+        ):
+            model.tensors[key] = ComplexTensor(item, item.requires_grad)
+            model.hold(f"{key}.parts", floats_in(item))
         elif reason := why_unreadable(item) or stand_in_for(key, tuple(item.shape)):
             model.unread[key] = reason
             model.hold(key, floats_in(item))

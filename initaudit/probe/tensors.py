@@ -100,6 +100,20 @@ class DeviceTensor(LiveTensor):
         return to_numpy(array)
 
 
+class ComplexTensor(Tensor):
+    """The real parts, scaled to the power of the whole. Both parts of a draw are alike."""
+
+    unwritable = "it is complex, and only the model's code knows how to draw it"
+
+    def __init__(self, tensor: torch.Tensor, trainable: bool | None) -> None:
+        self._real = view(tensor.detach().resolve_conj().real)
+        super().__init__(self._real.shape, self._real.dtype, self._real.identity, trainable)
+
+    def chunks(self, start: int, stop: int, size: int) -> Iterator[Array]:
+        for chunk in self._real.chunks(start, stop, size):
+            yield self._real.to_host(chunk) * math.sqrt(2)
+
+
 def view(tensor: torch.Tensor, trainable: bool | None = None) -> LiveTensor:
     return (LiveTensor if tensor.is_cpu else DeviceTensor)(tensor, trainable)
 

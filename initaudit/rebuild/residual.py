@@ -109,7 +109,7 @@ class Blocks:
             a.width_in == b.width_in != a.width_out and a.layers for a, b in pairwise(sized)
         )
         forks = twins or sum(child.word in names.PARALLEL for child in sized) > 1
-        fits = width == signal.width and shortcut is None and bool(own_scales(block) or not forks)
+        fits = width == signal.width and shortcut is None and not forks
         if fits and (signature in self._sure or self._is_taken_for_residual(block, signature)):
             return self._residual(block, body, None, signal)
         out = self._line(block, block.children, signal)

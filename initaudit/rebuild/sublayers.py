@@ -105,9 +105,10 @@ class Sublayers:
             gate, value = (chain.apply(up, signal.node) for up in ups)
         else:
             return None
-        node = chain.add(
-            ops.Multiply(), chain.apply_function(gate, chain.usual_activation, down), value
-        )
+        function = chain.usual_activation
+        if function.source is Source.ASSUMED:  # nearly every gate is smooth
+            function = Function("silu", (), Source.ASSUMED)
+        node = chain.add(ops.Multiply(), chain.apply_function(gate, function, down), value)
         for norm in units:
             if norm.type is Type.NORM and norm.width_in == down.width_in != signal.width:
                 node = chain.norm(norm, node)

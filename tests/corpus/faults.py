@@ -88,11 +88,11 @@ def _seeded(recipe: _FaultRecipe) -> Builder:
 
 
 def _fault(
-    kind: str, source: str, example: Callable[[], Tensor], *culprits: str
+    kind: str, source: str, example: Callable[[], Tensor], *culprits: str, cases=CASES
 ) -> Callable[[_FaultRecipe], _FaultRecipe]:
     def register(recipe: _FaultRecipe) -> _FaultRecipe:
         build = _seeded(recipe)
-        CASES[recipe.__name__] = Case(build, example, True, [*culprits], kind, source)
+        cases[recipe.__name__] = Case(build, example, True, [*culprits], kind, source)
         return recipe
 
     return register

@@ -7,10 +7,11 @@ from typing import Any, Literal
 import numpy as np
 
 from initaudit.formats.pytorch.pickles import Global, Instance, entries_of
+from initaudit.formats.scaled import scaled
 from initaudit.formats.source import InputFile, Span
 from initaudit.formats.stored import StoredTensor, checked_shape, complex_pairs
-from initaudit.formats.weights import SHARD, Leaf, Unread, floats_of, stored_as
-from initaudit.model.dtypes import DTYPES, FLOAT64
+from initaudit.formats.weights import SHARD, Leaf, Unread, codes_of, floats_of, stored_as
+from initaudit.model.dtypes import DTYPES, FLOAT64, INT8
 from initaudit.model.network import LAZY, META
 from initaudit.model.tensor import ArrayTensor, Tensor
 
@@ -39,6 +40,7 @@ UNREADABLE = {
 PLAIN = {"_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3"}
 PARAMETERS = {"_rebuild_parameter", "_rebuild_parameter_with_state", "Parameter"}
 SUBCLASSES = {"_rebuild_from_type_v2", "_rebuild_from_type"}
+EIGHT_BIT = ("Int8Tensor", "Float8Tensor")
 MOVED = "_rebuild_device_tensor_from_cpu_tensor"
 MAKERS = {*UNREADABLE, *PLAIN, *PARAMETERS, *SUBCLASSES, MOVED}
 #: A parameter of a subclass of a moved tensor takes four.
@@ -80,6 +82,8 @@ def tensor_of(value: Instance, file: InputFile, trainable: bool | None = None) -
             case (inner, *_) if name == MOVED or name in PARAMETERS:
                 pass
             case (Global(name="_rebuild_wrapper_subclass"), Global() as kind, args, state):
+                if (weight := _of_torchao(state, file)) and kind.name in EIGHT_BIT:
+                    return weight
                 if kind.name != "DTensor":
                     reason = f"a tensor subclass ({kind.name[:80]})"
                     return Unread(reason, 2, trainable, floats_within(state, file))
@@ -118,6 +122,18 @@ def floats_within(value: Any, file: InputFile) -> tuple[Tensor, ...]:
     return tuple(found)
 
 
+def _of_torchao(state: Any, file: InputFile) -> Tensor | None:
+    """Its 8-bit subclasses hold codes and scales."""
+    fields = entries_of(state)
+    plain = {k: x for k, x in fields.items() if is_tensor(x) and x.maker.name in PLAIN}
+    names = ("qdata", "scale", "zero_point")
+    data, scales, zeros = (_plain(plain[k], file, None) if k in plain else None for k in names)
+    codes = codes_of(data) if fields.get("act_pre_scale") is None else None
+    if codes and isinstance(scales, Tensor) and (zeros is None or codes_of(zeros)):
+        return scaled(codes, scales, codes_of(zeros))
+    return None
+
+
 def _whole_dtensor(args: Any, state: Any, file: InputFile) -> Instance | None:
     """The local tensor of a DTensor, if that is all of it."""
     match state, args:
@@ -140,7 +156,14 @@ def _plain(value: Instance, file: InputFile, trainable: bool | None) -> Leaf:
     shape, negated = unwrap_size(shape), len(rest) > 2 and entries_of(rest[2]).get("neg")
     if dtype not in DTYPES:
         pairs = complex_pairs(span, dtype, shape, offset, unwrap_size(strides), storage.big_endian)
-        return Unread(stored_as(dtype), len(checked_shape(shape, file.path)), trainable, pairs)
+        codes = (
+            StoredTensor(span, shape, INT8, offset, unwrap_size(strides))
+            if dtype == INT8.name
+            else None
+        )
+        return Unread(
+            stored_as(dtype), len(checked_shape(shape, file.path)), trainable, pairs, codes
+        )
     layout = (shape, DTYPES[dtype], offset, unwrap_size(strides))
     tensor = StoredTensor(span, *layout, big_endian=storage.big_endian, trainable=trainable)
     reason = "stored as a negated view"
