@@ -87,7 +87,8 @@ class Quantizer(nn.Module):
 @pytest.mark.parametrize(("spread", "collapses"), [(0.5, False), (300, True)])
 def test_a_codebook_of_which_few_codes_are_used(spread, collapses):
     torch.manual_seed(0)
-    assert ("collapsed-choice" in rules(Quantizer(spread), torch.randn(512, 32))) == collapses
+    found = rules(Quantizer(spread), torch.randn(512, 32), select="collapsed-choice")
+    assert bool(found) == collapses
 
 
 class Contrastive(nn.Module):

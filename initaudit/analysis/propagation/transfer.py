@@ -16,6 +16,8 @@ USUAL_TOKENS = 16
 USUAL_WIDTH = 64
 #: Enough for a recurrent state to settle.
 RECURRENT_STEPS = 6
+#: Only an exponential enlarges a signal this much.
+OVERFLOWING = 1e12
 
 
 class Prediction(NamedTuple):
@@ -124,6 +126,9 @@ def _function(op: Elementwise, operands: Operands) -> Prediction:
         # What feeds a root, a logarithm or an exponent has one sign, which a Gaussian's tail lacks.
         x = x.scaled(abs(x.mean) / 5 / math.sqrt(spread))._replace(mean=x.mean)
     out, response = activate(x, function)
+    if function.name == "other" and operands.varies and out.rms > OVERFLOWING * max(x.rms, 1):
+        # A wide exponent is one that the model keeps negative, as in a decay or a softmax.
+        out, response = activate(x.scaled(1 / 5)._replace(mean=-x.rms), function)
     return Prediction(out, (response.slope_power,), response.dead, response.saturated)
 
 
