@@ -93,7 +93,7 @@ def check(audit: Audit) -> Outcomes:
         message = f"Every value is zero in {count(culprits, 'tensor')} that no useful gradient "
         message += "can reach, so that part of the network never trains."
         yield audit.resetting(ERROR, culprits, message)
-    elif main:
+    elif main and not facts.guesses.unconnected:  # a graph in pieces has no known main path
         message = f"Every value is zero in {count(main, 'tensor')} on the main path. The output "
         message += "ignores the input, and earlier layers get no gradient, until the zeros have "
         message += "grown."

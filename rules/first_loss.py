@@ -3,7 +3,7 @@
 ## What it finds
 
 Fresh heads whose outputs have a large std. It is a warning where the head's own weights are several
-times too large, and else a note.
+times too large, or where a learned temperature makes them so, and else a note.
 
 ## Why it matters
 

@@ -3,8 +3,9 @@
 ## What it finds
 
 Fresh gains that are drawn around zero, that are zero in some channels, or that are small or large
-enough to harm the signal. A norm that adds one to its stored gain, but is filled with ones as well.
-Small gains that end a bypassed branch are deliberate, and pass.
+enough to harm the signal. Constant gains far from one in most norms of a transformer, although
+skip connections carry the signal. A norm that adds one to its stored gain, but is filled with ones
+as well. Small gains that end a bypassed branch are deliberate, and pass.
 
 ## Why it matters
 
@@ -57,8 +58,13 @@ def _defect(audit: Audit, name: str) -> str:
 
 
 def _off_scale(audit: Audit) -> list[str]:
-    """The gains that lead into branches, if most are constant and far from one."""
+    """The gains that lead into a transformer's branches, if most are constant and far from one.
+
+    Attention squares the gain. Residual networks without it were measured to train regardless.
+    """
     facts, limit = audit.facts, audit.threshold("factor")
+    if not facts.attentions:
+        return []
     gains = {
         facts.vectors[name]: facts.topology.ahead[facts.vectors[name].node]
         for name in audit.vectors(VectorRole.GAIN)
@@ -84,10 +90,9 @@ def check(audit: Audit) -> Outcomes:
         )._replace(explains=PATTERN)
     if odd := _off_scale(audit):
         size = span(abs(facts.stats[name].rms + facts.vectors[name].offset) for name in odd)
-        message = (
-            f"The gain is {size} in {count(odd, 'norm')}, where 1 is expected. Skip connections "
-        )
-        yield audit.resetting(WARNING, odd, message + "carry the signal, but the model ends worse.")
+        found = f"The gain is {size} in {count(odd, 'norm')}, where 1 is expected."
+        cost = "Skip connections carry the signal, but the model ends worse."
+        yield audit.resetting(WARNING, odd, f"{found} {cost}")
     for fault in audit.faults(Cause.GAINS):
         sizes, places = (
             span(facts.stats[n].rms for n in fault.tensors),

@@ -37,11 +37,15 @@ for block in blocks:
 Saxe et al. 2014, Exact Solutions to the Nonlinear Dynamics of Learning in Deep Linear Networks.
 """
 
+import math
 import statistics
 
+from initaudit.analysis.facts import Facts
+from initaudit.analysis.healthy import TEMPERED, healthy_std
 from initaudit.analysis.layers import Kind, Layer, Role
-from initaudit.lint.remedies import rescale_to_health
+from initaudit.lint.remedies import rescale
 from initaudit.lint.rule import WARNING, Audit, Outcomes, count, span
+from initaudit.repair.actions import Repair
 
 #: In the language benchmark a gain of 0.057 costs 0.3 to 0.6 nats; a std of 0.02 at a width of 32,
 #: which is 0.11, is in common use.
@@ -53,6 +57,20 @@ FEWEST_INPUTS = 32
 
 def _gain(layer: Layer) -> float:
     return layer.gain * layer.multiplier / min(layer.activation.gain, 1)
+
+
+def _repairs(facts: Facts, layers: list[Layer], inner: list[Layer]) -> list[Repair]:
+    """A layer grows no larger than its sound peers, since its branch would drown theirs."""
+    named = set(layers)
+    peers = statistics.median([_gain(x) for x in inner if x not in named] or [math.inf])
+    stds = {x: min(healthy_std(facts, x), x.stats.std * peers / _gain(x)) for x in layers}
+    # Likewise, tokens or patches that grow would drown the positions that are added to them.
+    entry = next(x for x in facts.layers if x.role is not Role.POSITION)
+    if entry in named:
+        size = stds[entry] * (1 if entry.kind is Kind.EMBEDDING else entry.fan_in**0.5)
+        tables = (x for x in facts.layers if x.role is Role.POSITION and x.fresh and x.stats.std)
+        stds |= {x: max(x.stats.std, TEMPERED * size) for x in tables if x not in named}
+    return [rescale(x, std) for x, std in stds.items() if std != x.stats.std]
 
 
 def check(audit: Audit) -> Outcomes:
@@ -84,4 +102,4 @@ def check(audit: Audit) -> Outcomes:
             f"The std is {gains} times 1/sqrt(fan-in) in {count(layers, 'layer')}, {against}. "
         )
         message += "Skip connections carry the signal, but these layers are slow to start learning."
-        yield audit.finding(WARNING, layers, message, [rescale_to_health(facts, x) for x in layers])
+        yield audit.finding(WARNING, layers, message, _repairs(facts, layers, inner))

@@ -42,8 +42,9 @@ from initaudit.analysis.schemes import tolerance
 from initaudit.lint.remedies import rescale
 from initaudit.lint.rule import ERROR, NOTE, WARNING, Audit, Outcomes, count, span
 
-#: In the language benchmark, logits with a std of 5.1 cost 0.3 to 0.4 nats, and of 2.9 under 0.25.
-THRESHOLDS = {"gain": 1.5, "warning_logit_std": 5.0, "error_logit_std": 200.0, "error_layers": 4}
+#: In the language benchmark, logits with a std of 10 cost over 0.5 nats. At 5 they cost about 0.3,
+#: and the classifiers of ``benchmarks/quality.py`` still train.
+THRESHOLDS = {"gain": 1.5, "warning_logit_std": 6.0, "error_logit_std": 200.0, "error_layers": 4}
 
 
 def _oversized(

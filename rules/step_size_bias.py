@@ -2,8 +2,9 @@
 
 ## What it finds
 
-The bias of the projection that sets a selective scan's step sizes, if it is near zero. It is found
-by its place (a softplus whose result scales an exponent), or else by its name.
+The bias that sets a selective scan's step sizes, if it is near zero or above. It may be that of a
+projection, or a bare vector behind a fused one. It is found by its place (a softplus whose result
+scales an exponent), or else by its name.
 
 ## Why it matters
 

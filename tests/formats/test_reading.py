@@ -238,12 +238,12 @@ def test_weights_that_cannot_be_judged_are_named(tmp_path):
         "negated.weight": weight.cfloat().conj().imag,
         "fp8.weight": weight.to(torch.float8_e4m3fn),
     }
-    unjudged = set(state) - {"plain.weight"}
+    unjudged = set(state) - {"plain.weight", "fp8.weight"}
     state |= {"fp8.weight_scale": torch.ones(1), "norm.num_batches_tracked": torch.tensor(0)}
     state |= {"position_ids": weight.long(), "attn.bias": weight.bool()}
     model = save_and_read(state, tmp_path)
     assert set(model.unread) == unjudged
-    assert set(model.tensors) == {"plain.weight", "fp8.weight_scale"}
+    assert set(model.tensors) == {"plain.weight", "fp8.weight"}
 
 
 def test_an_exported_programs_integer_weights_are_named(tmp_path):

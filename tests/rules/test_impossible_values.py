@@ -66,7 +66,6 @@ def quantized(scale):
         {"weight": (torch.eye(4) * torch.nan).to_sparse()},
         {"weight": (torch.eye(4) * torch.nan).to_sparse_csr()},
         {"weight": quantized(torch.nan)},
-        {"weight_scale": torch.tensor(INF), "weight": torch.ones(4, 4).to(torch.float8_e4m3fn)},
         {
             "weight": (torch.ones(4, 4) * torch.nan).to(torch.float8_e5m2),
             "weight_scale": torch.ones(1),
@@ -75,6 +74,11 @@ def quantized(scale):
 )
 def test_the_rest_may_not(with_entries, entries):
     assert with_entries(**entries) == [f"part.{next(iter(entries))}"]
+
+
+def test_an_infinite_scale_of_quantized_weights(with_entries):
+    codes = torch.ones(4, 4).to(torch.float8_e4m3fn)
+    assert "part.weight_scale" in with_entries(weight_scale=torch.tensor(INF), weight=codes)
 
 
 def test_complex_values_in_safetensors(tmp_path):

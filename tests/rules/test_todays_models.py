@@ -127,3 +127,32 @@ def test_a_file_does_not_show_the_skip_around_a_zero_gain(name):
     import timm
 
     assert not rules(timm.create_model(name).state_dict())
+
+
+def test_a_controlnets_zero_convolutions_pass_from_a_file():
+    from diffusers import ControlNetModel
+
+    blocks = ("CrossAttnDownBlock2D", "DownBlock2D")
+    model = ControlNetModel(
+        block_out_channels=(32, 64), down_block_types=blocks, cross_attention_dim=32
+    )
+    assert not rules(model.state_dict())
+
+
+def repaired_vit(start):
+    from benchmarks import language
+
+    model = next(language.started("vit", 64, language.UNSEEN[start]))
+    assert initaudit.reinitialize(model, language.example("vit")).ok
+    return dict(model.named_parameters())
+
+
+def test_a_tiny_part_is_brought_to_the_size_of_its_peers():
+    weights = repaired_vit("feed-forward at 0.0002")
+    stds = [x.std().item() for name, x in weights.items() if name.endswith("fc1.weight")]
+    assert stds == pytest.approx([0.02] * 4, rel=0.1)
+
+
+def test_positions_keep_up_with_patches_that_grow():
+    weights = repaired_vit("all at 0.0001")
+    assert weights["vit.embeddings.position_embeddings"].std().item() == pytest.approx(0.5, 0.1)
