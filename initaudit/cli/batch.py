@@ -16,7 +16,7 @@ from initaudit.errors import InitauditError, ModelCodeError, NotAModelError, Rea
 from initaudit.lint.scaling import sweep_of
 from initaudit.probe.code_names import config_at, parse_sweep
 from initaudit.report.outcome import Failure, Outcome, Run
-from initaudit.settings.files import Projects, absolute
+from initaudit.settings.files import Projects, absolute, relative
 from initaudit.settings.tables import parse_arguments
 from initaudit.subject import Subject
 
@@ -119,7 +119,9 @@ class Batch:
             raise UsageError(f"{place}: --declared-models needs a `models` entry in the settings")
         return [
             Subject(
-                Path(os.path.relpath(project.root / one["weights"])) if "weights" in one else None,
+                Path(relative(project.root / one["weights"], Path.cwd()))
+                if "weights" in one
+                else None,
                 one["model"],
                 example_inputs=_inputs(one.get("input", ()), project.root),
                 probe=flags.probe or one.get("probe", False),

@@ -1,5 +1,6 @@
 """From arguments to an exit status, with a sentence and never a traceback for what goes wrong."""
 
+import os
 from collections.abc import Sequence
 
 import click
@@ -31,13 +32,22 @@ def _dispatch(context: click.Context) -> int:
     return 0
 
 
+def _parsed(arguments: Sequence[str]) -> click.Context:
+    """pre-commit appends file names with no ``--`` before them, and one may start with a dash."""
+    parser = command()
+    options = {"-", "--", *(name for parameter in parser.params for name in parameter.opts)}
+    spelled = [
+        f"./{x}" if x.startswith("-") and x not in options and os.path.lexists(x) else x
+        for x in arguments
+    ]
+    return parser.make_context("initaudit", spelled, max_content_width=100)
+
+
 def run(arguments: Sequence[str]) -> int:
     """Run the command in this process, and return its exit status."""
     try:
         # Not click's own ``main``, which turns a closed pipe and Ctrl-C into "findings" (1).
-        return _dispatch(
-            command().make_context("initaudit", list(arguments), max_content_width=100)
-        )
+        return _dispatch(_parsed(arguments))
     except click.ClickException as error:
         complain(UsageError(error.format_message()))
     except Exception as error:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
@@ -62,6 +63,10 @@ class Tensor(ABC):
     def to_host(self, array: Array) -> Array:
         """The inverse of ``to_device``."""
         return array
+
+    def exact_arithmetic(self) -> AbstractContextManager[object]:
+        """Within it, products of its chunks keep their type."""
+        return nullcontext()
 
     def first(self, count: int) -> Array:
         """Up to so many values from the start of a tensor that is not empty, as a NumPy array."""

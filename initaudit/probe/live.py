@@ -18,6 +18,7 @@ from initaudit.probe.examination import examine
 from initaudit.probe.input_scale import is_raw, standardized
 from initaudit.probe.kernels import KERNEL
 from initaudit.probe.modules import config_of, module_tree, unsaved_tensors
+from initaudit.probe.offloaded import offloaded_tensors
 from initaudit.probe.recording import stand_ins
 from initaudit.probe.recording.hollow import HollowRun
 from initaudit.probe.running import Specimen, trace
@@ -38,8 +39,13 @@ class Mode(NamedTuple):
     real: bool = True
 
 
-def _add_tensors(model: Model, state: Mapping[str, Any], *, knows_training: bool) -> None:
+def _add_tensors(
+    model: Model, state: Mapping[str, Any], offloaded: Mapping[int, Tensor], *, knows_training: bool
+) -> None:
     for key, item in state.items():
+        if id(item) in offloaded:
+            model.tensors[key] = offloaded[id(item)]
+            continue
         if not isinstance(item, torch.Tensor):
             inside = find_tensors([item])
             if any(tensor.is_quantized for tensor in inside):
@@ -67,7 +73,7 @@ def _add_tensors(model: Model, state: Mapping[str, Any], *, knows_training: bool
 
 def read_state_dict(state: Mapping[str, Any]) -> Model:
     model = Model("<state dict>", "live", {})
-    _add_tensors(model, state, knows_training=False)
+    _add_tensors(model, state, {}, knows_training=False)
     for path, entry in getattr(state, "_metadata", {}).items():
         model.modules[path] = Module("", {"version": entry.get("version")})
     return model
@@ -142,14 +148,12 @@ def _run_on(model: Model, specimen: Specimen, example_inputs: Any, mode: Mode) -
         run(model, specimen, prepare(specimen.module, example_inputs), mode)
 
 
-def _trace_unsharded(model: Model, specimen: Specimen, example_inputs: Any, probe: bool) -> None:
-    """Trace on dummy weights of the full shapes, which code written for one shard may not take."""
-    if probe:
-        raise UsageError(f"{specimen.name} is sharded, so no rank can run it for the probe")
+def _trace_on_dummies(model: Model, specimen: Specimen, example_inputs: Any) -> None:
+    """The dummy weights have the full shapes, which code written for one shard may not take."""
     try:
         _run_on(model, specimen, example_inputs, Mode(real=False))
     except ModelCodeError as error:
-        model.notes.append(f"Unsharded, {error}; the module tree stands in for the graph.")
+        model.notes.append(f"On dummy weights, {error}; the module tree stands in for the graph.")
 
 
 def read_module(
@@ -170,7 +174,8 @@ def read_module(
     tree = module_tree(module)
     model = Model(tree[""].kind, "live", {}, modules=tree, config=config_of(module))
     state = module.state_dict(keep_vars=True)
-    _add_tensors(model, state, knows_training=True)
+    offloaded = offloaded_tensors(module)
+    _add_tensors(model, state, offloaded, knows_training=True)
     held, mode = unsaved_tensors(module), Mode(probe, device, measure)
     for key, tensor in held.items():
         model.hold(key, floats_in(tensor))
@@ -181,14 +186,20 @@ def read_module(
     hollow = bool(model.record and model.record.hollow)
     run_with = {k: x for k, x in blanks.items() if not x.hollow} | {**(replacements or {})}
     specimen = Specimen(module, model.path, weights, run_with, held, loss)
+    present = (p for p in module.parameters() if id(p) not in offloaded)
     if hollow and probe:
         raise UsageError(f"{model.path} was built without memory, so it cannot be probed")
-    if any(nn.parameter.is_lazy(p) or p.is_meta for p in module.parameters()):
+    if any(nn.parameter.is_lazy(p) or p.is_meta for p in present):
         if probe:
             raise UsageError(f"{model.path} has lazy or meta parameters, so it cannot be probed")
         model.notes.append("Some parameters have no values yet, so the model was not traced.")
-    elif any(map(is_sharded, weights.values())):
-        _trace_unsharded(model, specimen, example_inputs, probe)
+    elif offloaded or any(map(is_sharded, weights.values())):
+        if probe:
+            cause = (
+                "offloaded, so it cannot be run" if offloaded else "sharded, so no rank can run it"
+            )
+            raise UsageError(f"{model.path} is {cause} for the probe")
+        _trace_on_dummies(model, specimen, example_inputs)
     else:
         with HollowRun() if hollow else nullcontext():
             _run_on(model, specimen, example_inputs, mode._replace(real=not hollow))

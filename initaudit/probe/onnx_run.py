@@ -146,7 +146,7 @@ def probe_onnx(model: Model, example_inputs: Any = None, device: Any = None) -> 
     from initaudit.probe.onnx_session import RunError, Runnable, describe, rows
 
     assert model.graph is not None
-    device, providers = _providers(device)
+    used, providers = _providers(device)
     stored = onnx_format.read(model.path).tensors
     changed = {k: t for k, t in model.tensors.items() if t.identity != stored[k].identity}
     with tempfile.TemporaryDirectory(prefix="initaudit-") as folder:
@@ -168,11 +168,17 @@ def probe_onnx(model: Model, example_inputs: Any = None, device: Any = None) -> 
         else:
             advice = "" if example_inputs is not None else "; give an example with --input"
             raise ReadError(f"{model.path} does not run in onnxruntime {failure}{advice}")
+    notes = [*model.notes]
+    if runnable.provider == _CPU and len(providers) > 1:
+        if device:
+            raise UsageError(f"onnxruntime could not start its CUDA provider on {used!r}")
+        used = "cpu"
+        notes.append("onnxruntime could not start its CUDA provider, so it ran on the CPU.")
     measured = _measure(graph, runs, rows(feeds[0]))
     logits = next((runs[0].get(i) for i in graph.outputs[:1] if reads_as_logits(graph, i)), None)
     nodes = {graph_ids[index]: found for index, found in measured.items() if index in graph_ids}
     loss = None if logits is None else _first_loss(logits)
-    measurements = Measurements(nodes, device, backward=False, first_loss=loss)
+    measurements = Measurements(nodes, used, backward=False, first_loss=loss)
     note = f"onnxruntime ran it forward only, on {describe(feeds[0])}: gradients are predicted."
     observed = _observed(graph, runs)
-    return replace(model, measurements=measurements, observed=observed, notes=[*model.notes, note])
+    return replace(model, measurements=measurements, observed=observed, notes=[*notes, note])

@@ -58,6 +58,9 @@ def _dummy_shape(entry: onnx.ValueInfoProto, integer: bool, attempt: int) -> tup
 class Runnable:
     """A copy of a model, which may be changed. ``name`` is the original, for messages."""
 
+    #: That of the last run. onnxruntime falls back to the CPU's where another cannot start.
+    provider: str
+
     def __init__(self, path: Path, name: str) -> None:
         self._path, self._name = path, name
         self._proto = onnx.load(path, format="protobuf", load_external_data=False)
@@ -144,6 +147,7 @@ class Runnable:
         try:
             session = onnxruntime.InferenceSession(target, options, providers=providers)
             results = [session.run(names, feed) for feed in feeds]
+            self.provider = session.get_providers()[0]
         except Exception as error:  # onnxruntime's errors share no other base class
             reason = " ".join(str(error).replace(str(target), self._name).split())
             raise RunError(reason[:400]) from None

@@ -144,13 +144,20 @@ def probe(
     """Run the module; ``notes`` is told of every concession."""
     device, full = choose_device(wanted, specimen), batch
     while True:
+        is_our_choice = wanted is None and device is not None and device.type != "cpu"
         try:
             seen, measurements = _Passes(specimen, batch, device).measure()
             break
+        except ModelCodeError as error:
+            # The model may make CPU tensors as it runs, or use a type that the device lacks.
+            if not is_our_choice:
+                raise
+            notes.append(f"On {device}, {error}. It ran on the CPU instead.")
+            device, batch = torch.device("cpu"), full
         except MemoryError:
             if batch.size >= 4:  # batch norm and the signal need two rows
                 batch = batch.halved()
-            elif wanted is None and device is not None and device.type != "cpu":
+            elif is_our_choice:
                 notes.append(f"The model does not fit on {device}, so it ran on the CPU.")
                 device, batch = torch.device("cpu"), full
             else:

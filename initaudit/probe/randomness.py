@@ -43,6 +43,8 @@ class Generators:
         self._seed, self._made = 0, dict[torch.device, torch.Generator]()
 
     def on(self, device: torch.device) -> torch.Generator:
+        if device.index is None and device.type != "cpu":  # else "cuda" would repeat "cuda:0"
+            device = torch.device(device.type, torch.accelerator.current_device_index())
         if device not in self._made:
             self._made[device] = torch.Generator(device).manual_seed(self._seed)
         return self._made[device]
@@ -85,6 +87,19 @@ def _with_generator(op: Any) -> tuple[Any, int] | None:
     return None
 
 
+@contextmanager
+def in_place_of_default(own: torch.Generator, device: torch.device) -> Iterator[None]:
+    """For an accelerator's fused dropout and attention, which take no generator."""
+    module = torch.get_device_module(device)
+    theirs = module.get_rng_state(device)
+    module.set_rng_state(own.get_state(), device)
+    try:
+        yield
+    finally:
+        own.set_state(module.get_rng_state(device))
+        module.set_rng_state(theirs, device)
+
+
 class OwnGenerators(PlainMode):
     """Hands each random op a seeded generator, unless the model gave it one."""
 
@@ -107,11 +122,9 @@ class OwnGenerators(PlainMode):
             ):
                 args, kwargs = args[:position], kwargs | {"generator": self._generator(device)}
             return op(*args, **kwargs)
-        # An accelerator's fused dropout and attention take no generator, so theirs is put back.
-        with ExitStack() as stack:
-            if device.type != "cpu":
-                module = torch.get_device_module(device)
-                stack.callback(module.set_rng_state, module.get_rng_state(device), device)
+        if device.type == "cpu":
+            return func(*args, **kwargs)
+        with in_place_of_default(self._generator(device), device):
             return func(*args, **kwargs)
 
 

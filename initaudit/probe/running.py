@@ -92,6 +92,13 @@ def as_theirs(specimen: Specimen, batch: Batch) -> Iterator[None]:
         raise blame(error, f"{specimen.name}, run on input {batch},") from error
 
 
+def placed(batch: Batch, options: RunOptions) -> Batch:
+    """A copy on the run's device. What the user left on the CPU, beside the rest, stays there."""
+    by_hand = not all(tensor.is_cpu for tensor in batch.tensors())
+    staying = options._replace(device=None)
+    return batch.map(lambda x: (staying if by_hand and x.is_cpu else options).move(x, copy=True))
+
+
 @contextmanager
 def traced_run(
     specimen: Specimen, batch: Batch, options: RunOptions, make_tracer: Callable[[Sandbox], T]
@@ -115,9 +122,7 @@ def traced_run(
         tracer.choices.tables = {id(x): key for key, x in whole if key not in specimen.replacements}
         home = options.device or next((p.device for p in module.parameters()), None)
         # A cache or another object among the inputs may be changed by the run.
-        inputs = batch.map_objects(sandbox.copy).map(
-            lambda x: options._replace(device=home).move(x, copy=True)
-        )
+        inputs = placed(batch.map_objects(sandbox.copy), options._replace(device=home))
         for tensor in inputs.tensors():
             tracer.builder.add_input(tracer.value(tensor))
         with tracer.tracing(module):

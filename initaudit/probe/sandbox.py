@@ -12,6 +12,7 @@ from torch import nn
 
 from initaudit.model.tensor import Tensor
 from initaudit.probe.copying import Copier
+from initaudit.probe.offloaded import offloaded_tensors, offloading_hooks
 from initaudit.probe.randomness import ONE_AT_A_TIME, Generators, private_draws
 from initaudit.probe.tensors import is_dense, is_sharded, materialize, why_unreadable
 
@@ -39,21 +40,23 @@ def _storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
     )
 
 
-def _dummy_for(sharded: torch.Tensor) -> nn.Parameter:
+def _dummy_for(absent: torch.Tensor, device: torch.device) -> nn.Parameter:
     """Varied values of the full shape, in the memory of one row and one column."""
-    line = torch.randn(sum(sharded.shape) + 1, generator=torch.Generator(), device="cpu") / 50
-    line = line.to(sharded.device, sharded.dtype)
-    return nn.Parameter(line.as_strided(sharded.shape, [1] * sharded.ndim), requires_grad=False)
+    line = torch.randn(sum(absent.shape) + 1, generator=torch.Generator(), device="cpu") / 50
+    line = line.to(device, absent.dtype)
+    return nn.Parameter(line.as_strided(absent.shape, [1] * absent.ndim), requires_grad=False)
 
 
 def _run_alone(module: nn.Module) -> None:
-    """Bypass whatever would talk to other devices or ranks, or compile."""
+    """Bypass whatever would talk to other devices or ranks, fetch weights, or compile."""
     if isinstance(module, PARALLEL_WRAPPERS):
         vars(module)["forward"] = module.module
     elif "_orig_mod" in module._modules:
         vars(module)["forward"] = module._orig_mod
     elif isinstance(module, nn.SyncBatchNorm):
         vars(module)["forward"] = partial(nn.BatchNorm1d.forward, module)
+    for offloading in offloading_hooks(module):
+        offloading.offload = False
     vars(module).pop("_compiled_call_impl", None)
     for hooks in (module._forward_pre_hooks, module._forward_hooks):
         for key, hook in list(hooks.items()):
@@ -78,6 +81,7 @@ class Sandbox(ExitStack):
         super().__init__()
         self._root, self._options, self._replacements = root, options, replacements
         self._parameters = set(map(id, root.parameters()))
+        self._offloaded = offloaded_tensors(root)
         #: By id, each tensor of the user's, with its stand-in.
         self._stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         #: By address, the stand-ins on each piece of the user's memory.
@@ -115,7 +119,9 @@ class Sandbox(ExitStack):
         if id(tensor) in self._replacements:
             values = materialize(self._replacements[id(tensor)]).to(tensor.device, tensor.dtype)
         elif is_sharded(tensor):
-            return _dummy_for(tensor)
+            return _dummy_for(tensor, tensor.device)
+        elif id(tensor) in self._offloaded:
+            return _dummy_for(tensor, self._offloaded[id(tensor)].device)
         elif tensor.is_meta or (trains and why_unreadable(tensor) and not tensor.requires_grad):
             return tensor
         else:

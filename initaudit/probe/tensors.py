@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import torch
 from initaudit.model.dtypes import DTYPES, Array
 from initaudit.model.network import LAZY, META
 from initaudit.model.tensor import Tensor
+from initaudit.statistics.threads import require_callers_thread
 
 #: Large enough to keep a GPU busy, small beside its memory: 64 MiB of float32.
 DEVICE_CHUNK = 1 << 24
@@ -93,7 +95,15 @@ class DeviceTensor(LiveTensor):
     def _chunk(self, values: torch.Tensor) -> Any:
         return values
 
+    def chunks(self, start: int, stop: int, size: int) -> Iterator[Array]:
+        require_callers_thread()
+        return super().chunks(start, stop, size)
+
+    def exact_arithmetic(self) -> AbstractContextManager[object]:
+        return torch.autocast(self.values.device.type, enabled=False)
+
     def to_device(self, array: Array) -> Any:
+        require_callers_thread()
         return torch.tensor(array, device=self.values.device)
 
     def to_host(self, array: Array) -> Array:

@@ -225,6 +225,9 @@ class Tracer(TorchFunctionMode):
         if self.choices.tables:
             varying = [x for x in tensors if not x.is_floating_point() and self.value(x).varies]
             own = call._replace(args=self.choices.checked(call.name, call.args, varying))
+        if call.name == "pack_padded_sequence":
+            # The lengths went to the device with the batch, but torch wants them on the CPU.
+            own = call._replace(args=(call.args[0], call.args[1].cpu(), *call.args[2:]))
         with self._generators if may_draw(call.name) else nullcontext():
             result = self.execute(own)
         outputs = targets or tensors_in([result])

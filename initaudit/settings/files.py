@@ -26,7 +26,10 @@ def relative(path: str | os.PathLike[str], root: Path) -> str:
     whole = absolute(path)
     if not whole.is_relative_to(root):  # perhaps only one of them was reached through a link
         whole, root = whole.parent.resolve() / whole.name, root.resolve()
-    return Path(os.path.relpath(whole, root)).as_posix()
+    try:
+        return Path(os.path.relpath(whole, root)).as_posix()
+    except ValueError:  # it is on another Windows drive
+        return whole.as_posix()
 
 
 def read_text(path: Path) -> str:

@@ -204,7 +204,7 @@ def _trustworthy(partial: Partial) -> bool:
 
 def take(tensor: Tensor, parts: Sequence[Part], rows: range) -> list[Partial]:
     """Read the given rows, which must not be empty, for parts that lie side by side."""
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), tensor.exact_arithmetic():
         partials = _pass(tensor, parts, rows)
         for index, partial in enumerate(partials):
             if not _trustworthy(partial):

@@ -14,6 +14,21 @@ T = TypeVar("T")
 MOST_THREADS = 16
 
 
+class _Helper(threading.Thread):
+    """A thread that ``run_all`` started."""
+
+
+class _HandedBack(BaseException):
+    """The job has to start again in the caller's thread."""
+
+
+def require_callers_thread() -> None:
+    """Call this before using a device. MPS crashes under several threads, and CUDA gives each its
+    own stream and workspace."""
+    if isinstance(threading.current_thread(), _Helper):
+        raise _HandedBack
+
+
 def _single_blas_thread() -> AbstractContextManager[object]:
     if os.environ.get("OPENBLAS_NUM_THREADS") == "1":
         return nullcontext()
@@ -24,25 +39,32 @@ def _single_blas_thread() -> AbstractContextManager[object]:
 
 
 def run_all(work: Callable[[T], None], jobs: Sequence[T]) -> None:
-    """Call ``work`` on each job, in this thread and others. The first error stops them all."""
+    """Call ``work`` on each job, in this thread and others. The first error stops them all.
+
+    A job that calls ``require_callers_thread`` must have had no effect until then.
+    """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     others = min(cores or 1, MOST_THREADS, len(jobs)) - 1
     pending = iter(jobs)
     errors: list[BaseException] = []
+    handed_back: list[T] = []
 
     def drain() -> None:
         try:
             for job in pending:
                 if errors:
                     return
-                work(job)
+                try:
+                    work(job)
+                except _HandedBack:
+                    handed_back.append(job)
         except BaseException as error:
             errors.append(error)
 
     # Once glibc has freed a block this large, it keeps smaller ones for reuse. Until then it hands
     # each chunk's buffers back to the kernel, which has to clear them again for the next.
     np.empty(16 << 20, np.uint8)
-    threads = [threading.Thread(target=drain, daemon=True) for _ in range(others)]
+    threads = [_Helper(target=drain, daemon=True) for _ in range(others)]
     with _single_blas_thread() if threads else nullcontext():
         for thread in threads:
             thread.start()
@@ -51,3 +73,5 @@ def run_all(work: Callable[[T], None], jobs: Sequence[T]) -> None:
             thread.join()
     if errors:
         raise errors[0]
+    for job in handed_back:
+        work(job)

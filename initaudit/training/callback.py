@@ -16,12 +16,11 @@ class Follower:
     monitor: Monitor
 
     def __init__(self, example_inputs: Any = None, *, stop: bool = False, **options: Any) -> None:
-        self._arguments = options | {"example_inputs": example_inputs}
-        self._stop = stop
+        self._example_inputs, self._stop, self._options = example_inputs, stop, options
 
-    def _begin(self, model: nn.Module, step: int, device: torch.device) -> bool:
+    def _begin(self, model: nn.Module, example: Any, step: int, device: torch.device) -> bool:
         """Whether to stop."""
-        self.monitor = Monitor(model, start=step, **self._arguments)
+        self.monitor = Monitor(model, example, start=step, **self._options)
         self.monitor.close()  # until the first step, since validation may come first
         return self._agreed(not self.monitor.audit.ok, device)
 

@@ -12,9 +12,13 @@ class MonitorCallback(Follower, Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._global_step = trainer.global_step
-        if self._arguments["example_inputs"] is None:
-            self._arguments["example_inputs"] = pl_module.example_input_array
-        trainer.should_stop |= self._begin(pl_module, trainer.global_step, pl_module.device)
+        example = self._example_inputs
+        if example is None and (example := pl_module.example_input_array) is not None:
+            # As in Lightning's own summary, it passes the hooks that a batch does.
+            example = pl_module._on_before_batch_transfer(example)
+            example = pl_module._apply_batch_transfer_handler(example)
+        stop = self._begin(pl_module, example, trainer.global_step, pl_module.device)
+        trainer.should_stop |= stop
 
     def on_train_batch_start(self, *_: Any, **__: Any) -> None:
         self.monitor.before_step()

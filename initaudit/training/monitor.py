@@ -17,7 +17,6 @@ from initaudit.lint.engine import judge_alerts
 from initaudit.probe.distributed.ranks import Ranks, holders
 from initaudit.probe.distributed.team import Team
 from initaudit.probe.live import read_state_dict
-from initaudit.statistics.scan import scan
 from initaudit.training.charts import charts
 from initaudit.training.watch import Watch
 from initaudit.training.weights import suppressed_channels, weight_ranks
@@ -122,11 +121,9 @@ class Monitor:
         return self.readings[-1]
 
     def _read(self, watch: Watch, weights: dict[str, Any], ranks: Ranks | None) -> Reading:
-        tensors = (ranks.read(False, None, {}) if ranks else read_state_dict(weights)).tensors
+        tensors = ranks.tensors() if ranks else read_state_dict(weights).tensors
         gains = {key: tensors.pop(key) for key in self._result.gains if key in tensors}
-        exact, bounds = weight_ranks(
-            tensors, ranks.scan if ranks else scan, suspects(self.readings)
-        )
+        exact, bounds = weight_ranks(tensors, ranks, suspects(self.readings))
         outputs = next((len(layer.weight) for layer in reversed(self._layers.values())), 1)
         measures = watch.measures(outputs)
         return Reading(self.steps, exact, bounds, suppressed_channels(gains), **measures)

@@ -15,14 +15,21 @@ class MonitorCallback(Follower, TrainerCallback):
         self._trainer = trainer
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._stopping = self._begin(kwargs["model"], state.global_step, args.device)
+        if self._begin(kwargs["model"], self._example_inputs, state.global_step, args.device):
+            control.should_training_stop = True
+            # The trainer looks at that flag only after a step, so it is given no batch for one.
+            vars(self._trainer)["get_batch_samples"] = self._no_batches
+
+    def _no_batches(self, *_: Any) -> tuple[list[Any], None]:
+        del self._trainer.get_batch_samples
+        return [], None
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.monitor.before_step()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         scalars, stop = self._end_step(args.device)
-        control.should_training_stop |= stop or self._stopping
+        control.should_training_stop |= stop
         if scalars:
             should_log = control.should_log
             self._trainer.log(scalars)

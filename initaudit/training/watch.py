@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
-from functools import partial
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from initaudit.probe.batch import first_layer
 from initaudit.probe.measuring import RANK_ROWS, Meter, thinning
@@ -58,11 +58,9 @@ class Watch:
         self._handles = [
             x.register_forward_pre_hook(_InputHook(self, n)) for n, x in hooked.items()
         ]
-        self._handles += [
-            layer.weight.register_post_accumulate_grad_hook(partial(self._see_gradient, name))
-            for name, layer in layers.items()
-            if layer.weight.requires_grad
-        ]
+        self._weights = {name: layer.weight for name, layer in layers.items()}
+        # Until an optimizer steps, the gradients may carry the factor of a ``GradScaler``.
+        self._handles.append(register_optimizer_step_pre_hook(self._before_step))
 
     def see_input(self, name: str, layer: nn.Module, given: Any) -> None:
         if name in self._inputs or not (isinstance(given, torch.Tensor) and given.ndim > 1):
@@ -83,13 +81,23 @@ class Watch:
             meter.dead(0, rows)
             self._inputs[name] = meter
 
-    def _see_gradient(self, name: str, weight: torch.Tensor) -> None:
-        if weight.grad is not None and is_dense(gradient := _local(weight.grad)):
-            self._gradients[name] = Meter(torch, on_device=not gradient.is_cpu)
-            with torch._C._DisableAutocast():
-                self._gradients[name].values(0, gradient)
+    def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        # A closure has yet to make the gradients, so those are read when the step is over.
+        if not (torch.compiler.is_compiling() or any(map(callable, (*args[1:], *kwargs.values())))):
+            held = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+            # A fused optimizer is handed the factor, and divides by it in its kernel.
+            self._see_gradients(held, getattr(optimizer, "grad_scale", None))
+
+    def _see_gradients(self, wanted: Container[int], scale: torch.Tensor | None = None) -> None:
+        for name, weight in self._weights.items():
+            is_due = id(weight) in wanted and name not in self._gradients
+            if is_due and weight.grad is not None and is_dense(gradient := _local(weight.grad)):
+                self._gradients[name] = meter = Meter(torch, on_device=not gradient.is_cpu)
+                with torch._C._DisableAutocast():
+                    meter.values(0, gradient if scale is None else gradient.float() / scale)
 
     def close(self) -> None:
+        self._see_gradients({*map(id, self._weights.values())})
         for handle in self._handles:
             handle.remove()
 

@@ -96,3 +96,7 @@ def test_the_monitor_reads_a_sharded_model_as_its_twin(ranks):
         assert sharded[0] == pytest.approx(twin[0], rel=1e-3)
         assert sharded[1] == pytest.approx(twin[1], rel=1e-3)
         assert sharded[2] == twin[2]
+
+
+def test_a_reading_under_ddp_takes_no_checksums(ranks):
+    assert all(rank["monitor_under_ddp"] == [2, 0] for rank in ranks)

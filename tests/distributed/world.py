@@ -210,6 +210,15 @@ def monitor():
 
 
 @case
+def monitor_under_ddp():
+    model = nn.parallel.DistributedDataParallel(network())
+    watching = initaudit.Monitor(model, EXAMPLE)
+    model(*EXAMPLE).square().mean().backward()
+    with mock.patch.object(worker.Piece, "checksum") as checksum:
+        return [len(watching.step().weight_rank), checksum.call_count]
+
+
+@case
 def one_rank_exits():
     model = fsdp(network())
     with mock.patch.object(worker, "take", (lambda *_: os._exit(0)) if RANK == 1 else worker.take):

@@ -17,16 +17,17 @@ HOOKS = yaml.safe_load((ROOT / ".pre-commit-hooks.yaml").read_text())
 LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12345\n"
 
 
-def run_action(inputs):
+def run_action(inputs, python=sys.executable, installed=sys.prefix, **runner):
     """The action's last step, with this environment in place of the one that it installs."""
     action = yaml.safe_load((ROOT / "action.yml").read_text())
     assert inputs.keys() <= action["inputs"].keys()
     given = {name: entry["default"] for name, entry in action["inputs"].items()} | inputs
     step = action["runs"]["steps"][-1]
-    variables = {key: given[re.search(r"inputs\.(\S+)", to)[1]] for key, to in step["env"].items()}
+    given["python-path"] = python
+    variables = {key: given[re.search(r"puts\.(\S+)", to)[1]] for key, to in step["env"].items()}
     with tempfile.TemporaryDirectory() as scratch:
-        Path(scratch, "initaudit").symlink_to(sys.prefix)
-        env = environment(RUNNER_TEMP=scratch, **variables)
+        Path(scratch, "initaudit").symlink_to(installed)
+        env = environment(RUNNER_TEMP=scratch, **runner, **variables)
         return subprocess.run(["bash", "-ec", step["run"]], env=env, capture_output=True, text=True)
 
 
@@ -38,6 +39,31 @@ def test_the_action_takes_any_file_name_as_a_name(folder):
     assert f"::error file={name},line=1" in ran.stdout
     assert "2 models: 1 failed, 1 passed" in ran.stdout
     assert not Path("ran").exists()
+
+
+def test_the_default_paths_pass_over_our_own_example(folder, monkeypatch):
+    shutil.copytree(ROOT / "examples", "project/tools/initaudit/examples")
+    shutil.copy("he.safetensors", "project")
+    monkeypatch.chdir("project")
+    assert run_action({}).returncode == 0
+
+
+@pytest.mark.parametrize("typed", ["$GITHUB_STEP_SUMMARY", "${GITHUB_WORKSPACE}/summary"])
+def test_the_action_looks_up_the_runners_variables(folder, typed):
+    (summary := folder / "summary").touch()
+    paths = "$GITHUB_WORKSPACE/he.safetensors"
+    inputs = {"paths": paths, "output-format": "markdown", "output-file": typed}
+    ran = run_action(inputs, GITHUB_STEP_SUMMARY=str(summary), GITHUB_WORKSPACE=str(folder))
+    assert ran.returncode == 0
+    assert "passed" in summary.read_text()
+
+
+def test_the_action_shows_its_python_where_its_library_is(folder):
+    (stand_in := folder / "bin/initaudit").parent.mkdir()
+    stand_in.write_text("#!/bin/sh\necho $LD_LIBRARY_PATH")
+    stand_in.chmod(0o755)
+    ran = run_action({}, "/cache/x64/bin/python", folder, LD_LIBRARY_PATH="/own")
+    assert ran.stdout == "/cache/x64/lib:/own\n"
 
 
 def test_the_file_hook_sees_what_a_folder_search_sees():
@@ -55,7 +81,7 @@ def commit(folder):
 
     def stage(*files):
         Path(".git/index").unlink(missing_ok=True)
-        subprocess.run(["git", "add", ".pre-commit-config.yaml", *files], check=True)
+        subprocess.run(["git", "add", "--", ".pre-commit-config.yaml", *files], check=True)
         env = environment(PRE_COMMIT_HOME=str(folder / "cache"))
         return subprocess.run(["pre-commit", "run"], env=env, capture_output=True, text=True)
 
@@ -76,6 +102,13 @@ def test_the_file_hook_blocks_only_bad_models(commit):
     assert "a faulty model.safetensors: failed" in ran.stdout
     assert re.search("error: pointer.pt.*Git LFS", ran.stdout)
     assert "error: cut.safetensors" in ran.stdout
+
+
+def test_the_file_hook_takes_names_that_start_with_a_dash(commit):
+    names = ["-h.safetensors", "--output-file=x.safetensors"]
+    for name in names:
+        shutil.copy("xavier.safetensors", name)
+    assert "2 models: 2 failed" in commit(*names).stdout
 
 
 def test_the_source_hook_builds_the_declared_models(commit):

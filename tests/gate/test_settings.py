@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+import initaudit
 from initaudit.errors import UsageError
 from initaudit.lint.findings import Severity
 from initaudit.lint.settings import Recipe
@@ -161,3 +162,11 @@ def test_auditing_a_file_imports_nothing_that_the_settings_name(cli, monkeypatch
     assert cli("he.safetensors").status == 0
     assert "planted" not in sys.modules
     assert not Path("ran").exists()
+
+
+def test_a_model_on_another_windows_drive(folder, monkeypatch):
+    import ntpath
+
+    monkeypatch.setattr("os.path.relpath", lambda *_: ntpath.relpath("D:/model.pt", "C:/project"))
+    Path("initaudit.toml").write_text('per-file-ignores = {"nan.*" = ["non-finite"]}')
+    assert "non-finite" not in [one.rule for one in initaudit.audit("nan.safetensors").findings]

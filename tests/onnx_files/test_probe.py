@@ -13,6 +13,7 @@ from initaudit.errors import ReadError, UsageError
 from initaudit.model.tensor import ArrayTensor
 from initaudit.probe.inputs import parse_inputs
 from initaudit.probe.onnx_run import probe_onnx
+from tests.gate.support import ROOT
 from tests.helpers import check
 from tests.onnx_files import agreement
 from tests.onnx_files.graphs import make, node, normal, save
@@ -99,3 +100,19 @@ def test_it_runs_the_values_that_it_is_given(tmp_path):
 def test_what_cannot_run_is_explained(tmp_path, inputs, device, error, cause):
     with pytest.raises(error, match=cause):
         probe_onnx(two_layers(tmp_path, ("batch", 64)), parse_inputs(inputs), device)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_provider_that_really_ran_is_reported(monkeypatch):
+    import onnxruntime
+
+    real, model = onnxruntime.InferenceSession, formats.read(ROOT / "examples/mlp.onnx")
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
+    monkeypatch.setattr(
+        onnxruntime, "InferenceSession", lambda *a, providers: real(*a, providers=providers[-1:])
+    )
+    probed = probe_onnx(model)
+    assert probed.measurements.device == "cpu"
+    assert "could not start its CUDA provider" in probed.notes[0]
+    with pytest.raises(UsageError, match="could not start"):
+        probe_onnx(model, device="cuda")

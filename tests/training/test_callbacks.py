@@ -103,3 +103,19 @@ def test_lightning_traces_the_modules_own_example(tmp_path, monkeypatch):
     monkeypatch.setattr(Task, "example_input_array", (data(8)[0], 1.0))
     callback = fit_lightning(tmp_path, 0.01, every=100)[0].callbacks[0]
     assert callback.monitor.audit.to_dict()["structure"] == "graph"
+
+
+def test_lightnings_example_passes_the_transfer_hooks(tmp_path, monkeypatch):
+    monkeypatch.setattr(Task, "forward", lambda self, x, _: self.net(x))
+    monkeypatch.setattr(Task, "example_input_array", [x.double() for x in data(8)])
+    monkeypatch.setattr(Task, "on_after_batch_transfer", lambda _, b, i: (b[0].float(), b[1]))
+    callback = fit_lightning(tmp_path, 0.01, every=100)[0].callbacks[0]
+    assert callback.monitor.audit.to_dict()["structure"] == "graph"
+
+
+def test_no_step_follows_a_failed_audit(tmp_path):
+    failing = {"stop": True, "recipe": {"*.weight": {"std": 5}}}
+    assert fit_lightning(tmp_path, 0.01, **failing)[0].global_step == 0
+    state, weights = fit_transformers(tmp_path, 1e-3, **failing)
+    assert state.global_step == 0
+    assert weights == [parameter.tolist() for parameter in zoo.build("gpt2")[0].parameters()]

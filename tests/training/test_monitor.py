@@ -12,8 +12,10 @@ from torch import nn
 from initaudit import Monitor
 from initaudit.errors import UsageError
 from initaudit.lint.registry import all_rules
+from initaudit.probe.tensors import DeviceTensor
 from initaudit.report import MODULES
 from initaudit.training.monitor import TrainingStoppedError, TrainingWarning
+from initaudit.training.weights import weight_ranks
 from tests.training.runs import CLASSES, WIDTH, classifier, data, train
 
 pytestmark = pytest.mark.filterwarnings("error::initaudit.training.monitor.TrainingWarning")
@@ -157,3 +159,37 @@ def test_a_copy_made_during_a_watched_step_is_not_watched():
 def test_a_bad_interval():
     with pytest.raises(UsageError, match="every"):
         Monitor(classifier(), every=0)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("unscaled_first", [False, True])
+def test_gradients_are_read_without_a_scalers_factor(fused, unscaled_first):
+    model, (x, y), scaler = classifier(), data(64), torch.amp.GradScaler("cpu")
+    loss = nn.functional.cross_entropy(model(x), y)
+    (expected,) = torch.autograd.grad(loss, model[0].weight, retain_graph=True)
+    optimizer, monitor = torch.optim.AdamW(model.parameters(), fused=fused), Monitor(model)
+    scaler.scale(loss).backward()
+    if unscaled_first:
+        scaler.unscale_(optimizer)
+    scaler.step(optimizer)
+    optimizer.zero_grad()
+    rms = expected.square().mean().sqrt().item()
+    assert monitor.step().gradient["0.weight"] == pytest.approx(rms, rel=1e-4)
+
+
+def spectra():
+    steps = torch.arange(1, 601)
+    yield from (steps**-power for power in (0.0, 0.5, 1.0, 2.0))
+    yield 1.0 * (steps <= 30)
+    yield torch.where(steps <= 3, 30.0, 1.0)
+
+
+@pytest.mark.parametrize("shape", [(600, 600), (2000, 600), (600, 2000)])
+@pytest.mark.parametrize("values", spectra())
+def test_a_large_matrixs_rank_is_estimated_closely(shape, values):
+    torch.manual_seed(0)
+    weight = torch.randn(shape[0], 600) * values @ nn.init.orthogonal_(torch.empty(600, shape[1]))
+    exact = torch.linalg.svdvals(weight.double())
+    expected = torch.special.entr(exact / exact.sum()).sum().exp().item() / 600
+    found = weight_ranks({"weight": DeviceTensor(weight)}, None, ())[0]["weight"]
+    assert found == pytest.approx(expected, rel=0.05, abs=0.003)

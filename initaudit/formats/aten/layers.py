@@ -11,9 +11,14 @@ from initaudit.model.ops import Cell, NormKind, Reduction
 TABLE = Table()
 
 RECURRENT_STACKS = "lstm gru rnn_tanh rnn_relu"
+#: The forms that those take on a device. In scripted code, only these are seen.
+DEVICE_STACKS = "lstm_mps cudnn_rnn miopen_rnn"
+#: In the order of cuDNN's modes.
+_CELLS = (Cell.RELU, Cell.TANH, Cell.LSTM, Cell.GRU)
 #: The position of the dropout rate among each attention op's arguments.
 _KERNELS = {"attention": 4, "flash_attention": 3, "flash_attention_for_cpu": 3}
 _KERNELS |= {"efficient_attention": 5, "cudnn_attention": 5}
+_KERNELS |= {"attention_math": 4, "attention_math_for_mps": 4, "fused_attention_overrideable": 4}
 ATTENTIONS = {f"scaled_dot_product_{kernel}": place for kernel, place in _KERNELS.items()}
 
 
@@ -113,7 +118,7 @@ def _native_group_norm(call: Call) -> Value:
 
 
 @TABLE.of(
-    """batch_norm native_batch_norm cudnn_batch_norm native_batch_norm_legit
+    """batch_norm native_batch_norm cudnn_batch_norm miopen_batch_norm native_batch_norm_legit
     native_batch_norm_legit_functional instance_norm"""
 )
 def _batch_norm(call: Call) -> Value:
@@ -167,8 +172,11 @@ def _attention(call: Call) -> Value:
     return call.emit(ops.Attention(query.shape[-1], scale, key.shape[-2]), query, key, value)
 
 
-def _recurrent(call: Call, x: Value, weights: list[Value]) -> Value:
-    cell = Cell[call.name.removeprefix("rnn_").removesuffix("_cell").upper()]
+def _cell(call: Call) -> Cell:
+    return Cell[call.name.removeprefix("rnn_").partition("_")[0].upper()]
+
+
+def _recurrent(call: Call, cell: Cell, x: Value, weights: list[Value]) -> Value:
     shape = (*x.shape[:-1], weights[0].shape[0] // cell.gates)
     return call.emit(ops.Recurrent(cell), x, *weights, shape=shape)
 
@@ -177,23 +185,48 @@ def _recurrent(call: Call, x: Value, weights: list[Value]) -> Value:
 def _recurrent_cell(call: Call) -> Value:
     names = ("w_ih", "w_hh", "b_ih", "b_hh")
     weights = [call.arg(position, name) for position, name in enumerate(names, 2)]
-    return _recurrent(call, call.x, [weight for weight in weights if weight is not None])
+    return _recurrent(
+        call, _cell(call), call.x, [weight for weight in weights if weight is not None]
+    )
 
 
-@TABLE.of(RECURRENT_STACKS)
+@TABLE.of("thnn_fused_lstm_cell thnn_fused_gru_cell")
+def _fused_cell(call: Call) -> list[Value]:
+    """What is left of a cell on CUDA after its two products, as a gate on a candidate."""
+    total = call.emit(ops.Add(), *call.args[:2], shape=call.x.shape)
+    for bias in filter(None, call.args[3:]):
+        total = call.emit(ops.Add(), total, bias, shape=total.shape)
+    gate, candidate = (call.function(x, call.emit(ops.Move(), total)) for x in ("sigmoid", "tanh"))
+    return [call.emit(ops.Multiply(), gate, candidate)] * len(call.outputs)
+
+
+@TABLE.of(f"{RECURRENT_STACKS} lstm_mps")
 def _recurrent_stack(call: Call) -> Value:
     packed = isinstance(call.args[1], Value) and not call.args[1].floating
-    weights, biased, layers, dropout, train, both = call.args[2 + packed : 8 + packed]
+    weights, _, layers, dropout, train, both = call.args[2 + packed : 8 + packed]
+    return _stack(call, _cell(call), weights, layers, dropout * train, both)
+
+
+@TABLE.of("cudnn_rnn miopen_rnn")
+def _cudnn_stack(call: Call) -> Value:
+    layers, _, dropout, train, both = call.args[-7:-2]
+    mode = call.args[6 if call.name == "cudnn_rnn" else 5]
+    return _stack(call, _CELLS[mode], call.args[1], layers, dropout * train, both)
+
+
+def _stack(
+    call: Call, cell: Cell, weights: list[Value], layers: int, dropout: float, both: bool
+) -> Value:
     count = len(weights) // (layers * (1 + both))
-    plain = 4 if biased else 2
+    plain = count - count % 2  # two matrices and perhaps two biases, before a projection
     x = call.x
     for layer in range(layers):
-        if layer and dropout and train:
+        if layer and dropout:
             x = call.emit(ops.Dropout(float(dropout)), x, shape=x.shape)
         results = []
         for direction in range(1 + both):
             first = (layer * (1 + both) + direction) * count
-            result = _recurrent(call, x, weights[first : first + plain])
+            result = _recurrent(call, cell, x, weights[first : first + plain])
             if count > plain:
                 projection = weights[first + plain]
                 shape = (*x.shape[:-1], projection.shape[0])

@@ -77,7 +77,8 @@ def _expand(call: Call) -> list[Value]:
     if isinstance(results, list):
         return results
     others = call.outputs[1:]
-    if translation and call.name.removesuffix("_cell") not in layers.RECURRENT_STACKS.split():
+    stacks = f"{layers.RECURRENT_STACKS} {layers.DEVICE_STACKS}".split()
+    if translation and call.name.removesuffix("_cell") not in stacks:
         others = ()  # indices and saved statistics
     return [results, *(call.emit(ops.Move(), results, shape=other.shape) for other in others)]
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import zlib
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -77,6 +78,9 @@ class Piece(Tensor):
 
     def to_host(self, array: Array) -> Array:
         return self.local.to_host(array)
+
+    def exact_arithmetic(self) -> AbstractContextManager[object]:
+        return self.local.exact_arithmetic()
 
     def block(self, bounds: Bounds) -> torch.Tensor:
         """A view of a block that this rank holds."""

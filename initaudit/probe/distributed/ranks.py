@@ -15,7 +15,7 @@ from torch import nn
 from initaudit.errors import UsageError
 from initaudit.model.dtypes import Array
 from initaudit.model.network import Model, Shard
-from initaudit.model.tensor import Tensor
+from initaudit.model.tensor import ArrayTensor, Tensor
 from initaudit.probe.distributed.pieces import Bounds, Piece, all_of, lengths, rows_around, within
 from initaudit.probe.distributed.team import Team
 from initaudit.probe.distributed.worker import Worker
@@ -23,6 +23,7 @@ from initaudit.probe.tensors import is_sharded
 from initaudit.statistics.scan import Progress, Request, scan
 from initaudit.statistics.summary import Stats, condense
 from initaudit.statistics.sums import merge
+from initaudit.statistics.threads import require_callers_thread
 
 
 def holders(live: Any) -> tuple[int, ...]:
@@ -114,10 +115,24 @@ class Ranks:
 
     def call(self, method: str, *arguments: Any) -> list[Any]:
         """Run a method of every rank's ``Worker``, and return the answers in rank order."""
+        require_callers_thread()
         return self._perform(method, _Packer(arguments).buffer.getvalue())
 
     def read(self, probe: bool, device: Any, replacements: Mapping[str, Tensor]) -> Model:
         """The whole model, with the graph that the leader traced."""
+        model, replicated, surveys = self._survey(probe, device, replacements)
+        model.diverged = self._diverged(replicated, surveys)
+        model.notes.append(f"Audited together by {len(surveys)} ranks.")
+        return model
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The weights alone. No replica is read to compare it with the others."""
+        return self._survey(False, None, {})[0].tensors
+
+    def _survey(
+        self, probe: bool, device: Any, replacements: Mapping[str, Tensor]
+    ) -> tuple[Model, list[str], list[Any]]:
+        """The model, the keys that several ranks hold alike, and what each rank answered."""
         surveys = self.call("survey", probe, device, dict(replacements))
         shapes = [{key: shape for key, (shape, _) in survey.items()} for survey in surveys]
         for rank, found in zip(self._members, shapes, strict=True):
@@ -135,9 +150,7 @@ class Ranks:
                 model.shards[key] = owners
             if any(len(ranks) > 1 for ranks in holding.values()):
                 replicated.append(key)
-        model.diverged = self._diverged(replicated, surveys)
-        model.notes.append(f"Audited together by {len(surveys)} ranks.")
-        return model
+        return model, replicated, surveys
 
     def _diverged(self, keys: list[str], surveys: list[Any]) -> list[str]:
         answers = self.call("checksums", keys)
@@ -159,6 +172,13 @@ class Ranks:
             zip(rest, scan([self._at_hand(requests[i]) for i in rest], progress), strict=True)
         )
         return [stats or [] for stats in results.values()]
+
+    @staticmethod
+    def nearby(tensor: Tensor) -> Tensor:
+        """The same values for reading many times: the leader's own, or else a fetched copy."""
+        if isinstance(tensor, Spread) and tensor.is_at_hand:
+            return tensor.own
+        return ArrayTensor(tensor.read(), tensor.dtype)
 
     @staticmethod
     def _at_hand(request: Request) -> Request:
