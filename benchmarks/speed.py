@@ -1,6 +1,6 @@
 """Times whole processes, and prints ratios from that one run.
 
-python -m benchmarks.speed FOLDER [baselines] [scaling] [fix] [features]
+python -m benchmarks.speed FOLDER [baselines] [experts] [scaling] [fix] [features]
 
 FOLDER takes about 12 GB of inputs, which are made once. WeightWatcher is timed if installed.
 """
@@ -88,6 +88,17 @@ def baselines() -> str:
     return f"{table}\n\ntiny.pt: {tiny:.2f} s, {tiny / imports:.1f}x importing numpy and click"
 
 
+def experts() -> str:
+    rows = []
+    for path in ("18432-experts.safetensors", "49968-experts.safetensors"):
+        own, loop = (
+            cost(INITAUDIT, path),
+            cost(sys.executable, f"{HERE}/speed_baselines.py", "std", path),
+        )
+        rows.append((path, *own, loop.seconds, f"{own.seconds / loop.seconds:.2f}x"))
+    return tabulate(rows, ("Input", "Seconds", "MiB", "Loop, s", "Over the loop"), "github", ".1f")
+
+
 def scaling() -> str:
     rows = []
     for small, large in (
@@ -163,7 +174,7 @@ def features() -> str:
     return f"{table}\n\n1.0 is {units[0]:.2f} s for the small model, {units[1]:.2f} s for the large"
 
 
-SECTIONS = {section.__name__: section for section in (baselines, scaling, fix, features)}
+SECTIONS = {section.__name__: section for section in (baselines, experts, scaling, fix, features)}
 
 if __name__ == "__main__":
     subprocess.run([sys.executable, f"{HERE}/speed_inputs.py", sys.argv[1]], check=True)

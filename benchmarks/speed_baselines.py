@@ -1,4 +1,4 @@
-"""What initaudit is timed against: ``python speed_baselines.py read|svd|weightwatcher PATH``."""
+"""The baselines: ``python speed_baselines.py read|std|svd|weightwatcher PATH``."""
 
 from __future__ import annotations
 
@@ -41,6 +41,11 @@ def read(path: Path) -> None:
                 pass
 
 
+def std(path: Path) -> None:
+    for matrix in _matrices(path):
+        matrix.std()
+
+
 def svd(path: Path) -> None:
     import torch
 
@@ -63,4 +68,4 @@ def weightwatcher(path: Path) -> None:
 
 
 if __name__ == "__main__":
-    {"read": read, "svd": svd, "weightwatcher": weightwatcher}[sys.argv[1]](Path(sys.argv[2]))
+    {way.__name__: way for way in (read, std, svd, weightwatcher)}[sys.argv[1]](Path(sys.argv[2]))

@@ -88,6 +88,26 @@ def _many_tensors(count: int) -> Maker:
     return save
 
 
+def _mixture(experts: int, width: int) -> Maker:
+    """Under the names of Qwen3's mixtures of experts."""
+
+    def save(path: Path) -> None:
+        shapes = {"model.embed_tokens": (1024, width), "lm_head": (1024, width)}
+        gains = ["model.norm"]
+        for block in (f"model.layers.{index}" for index in range(48)):
+            gains += [f"{block}.input_layernorm", f"{block}.post_attention_layernorm"]
+            shapes |= {f"{block}.self_attn.{x}_proj": (width, width) for x in "qkvo"}
+            shapes[f"{block}.mlp.gate"] = (experts, width)
+            for expert in (f"{block}.mlp.experts.{index}" for index in range(experts)):
+                shapes |= {f"{expert}.{x}_proj": (width // 2, width) for x in ("gate", "up")}
+                shapes[f"{expert}.down_proj"] = (width, width // 2)
+        tensors = {name: 0.02 * torch.randn(shape) for name, shape in shapes.items()}
+        tensors |= {name: torch.ones(width) for name in gains}
+        save_file({f"{name}.weight": x.bfloat16() for name, x in tensors.items()}, path)
+
+    return save
+
+
 def _one_tensor(rows: int) -> Maker:
     return lambda path: save_file({"fc.weight": torch.randn(rows, 8192) / 90}, path)
 
@@ -150,6 +170,8 @@ MAKERS: dict[str, Maker] = {
     "200-files": _small_files(200),
     "5000-tensors.safetensors": _many_tensors(5_000),
     "50000-tensors.safetensors": _many_tensors(50_000),
+    "18432-experts.safetensors": _mixture(128, 128),
+    "49968-experts.safetensors": _mixture(347, 64),
     "200mb-tensor.safetensors": _one_tensor(6_400),
     "2gb-tensor.safetensors": _one_tensor(64_000),
     "10000-nodes.onnx": _long_graph(10_000),

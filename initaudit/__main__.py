@@ -16,7 +16,7 @@ def main() -> None:
         # The analysis runs a thread on each core; BLAS's own would only compete with them.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Imports and graphs make many objects and few cycles, so looking for them is wasted time.
-    gc.set_threshold(100_000)
+    gc.set_threshold(1_000_000)
     # A cancelled CI job or a closed terminal then cleans up as Ctrl-C does.
     for name in ("SIGTERM", "SIGHUP"):
         # Under nohup a hangup is ignored, and stays so. Windows has none.

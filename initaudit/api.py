@@ -82,12 +82,11 @@ class Report:
         """One entry of the JSON report's ``models``."""
         return json_report.model_entry(self.outcome)
 
-    def render(self, output_format: str = "text") -> str:
-        """The report in any of the command's output formats."""
-        module = MODULES[values.choice(output_format, MODULES, "output format")]
-        text: str = importlib.import_module(f"initaudit.report.{module}").render(
-            Run([self.outcome])
-        )
+    def render(self, output_format: str = "text", *, verbose: bool = False) -> str:
+        """The report in any of the command's output formats, if ``verbose`` with every note."""
+        name = values.choice(output_format, MODULES, "output format")
+        writer = importlib.import_module(f"initaudit.report.{MODULES[name]}")
+        text: str = writer.render(Run([self.outcome]).for_format(name, verbose))
         return text
 
     def __bool__(self) -> bool:
@@ -104,7 +103,7 @@ class Report:
     def _repr_html_(self) -> str:
         from initaudit.report.page import fragment
 
-        return fragment(self.outcome)
+        return fragment(self.outcome.folded())
 
 
 def _report(work: Callable[..., Outcome], *subjects: Subject) -> Report:

@@ -34,6 +34,7 @@ The warning in the documentation of `nn.TransformerEncoder`.
 """
 
 import re
+from collections import Counter
 
 from initaudit.analysis.layers import Layer
 from initaudit.lint.rule import PATTERN, WARNING, Audit, Outcomes, count
@@ -65,13 +66,13 @@ def _reseeded(audit: Audit) -> dict[Layer, Layer]:
 def check(audit: Audit) -> Outcomes:
     first: dict[object, tuple[Layer, int]] = {}
     clones = _reseeded(audit)
-    for layer in audit.layers():
-        for index, matrix in enumerate(layer.matrices if layer.tensor.size >= SMALLEST else ()):
-            original, part = first.setdefault(
-                (_place(layer.name), matrix.fingerprint), (layer, index)
-            )
-            if original.name not in audit.facts.ties(layer.name) or part != index:
-                clones[layer] = original
+    sized = (layer for layer in audit.layers() if layer.tensor.size >= SMALLEST)
+    prints = [(x, i, matrix.fingerprint) for x in sized for i, matrix in enumerate(x.matrices)]
+    counts = Counter(fingerprint for _, _, fingerprint in prints)
+    for layer, index, fingerprint in (one for one in prints if counts[one[2]] > 1):
+        original, part = first.setdefault((_place(layer.name), fingerprint), (layer, index))
+        if original.name not in audit.facts.ties(layer.name) or part != index:
+            clones[layer] = original
     if clones:
         clone, original = next(iter(clones.items()))
         message = f"Earlier values are repeated in {count(clones, 'layer')} ({clone.name} repeats "

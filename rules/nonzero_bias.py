@@ -74,6 +74,14 @@ def _drowns(facts: Facts, name: str, limit: float) -> bool:
     )
 
 
+def _cannot_add_up(facts: Facts, names: list[str]) -> bool:
+    """Whether norms or skip connections leave at most one hidden layer to these biases."""
+    ahead = facts.topology.ahead
+    exposed = (ahead[facts.vectors[name].node] for name in names)
+    shields = any(layer.ahead.shielded for layer in facts.layers)
+    return shields and sum(x.hidden and not x.shielded for x in exposed) <= 1
+
+
 def _describe(facts: Facts, names: list[str]) -> str:
     stats = [facts.stats[name] for name in names]
     if all(s.constant for s in stats):
@@ -113,6 +121,7 @@ def check(audit: Audit) -> Outcomes:
         effect = "They outweigh the signal, so every input gives much the same output."
         yield audit.resetting(WARNING, large, f"{_describe(facts, list(large))} {effect}")
     if names := [name for name in names if name not in lost and name not in large]:
-        yield audit.resetting(
+        note = audit.resetting(
             NOTE, names, f"{_describe(facts, names)} No harm is predicted from it."
         )
+        yield note._replace(excused=_cannot_add_up(facts, names))

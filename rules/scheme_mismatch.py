@@ -39,13 +39,12 @@ import math
 from collections import Counter
 
 from initaudit.analysis.layers import ATTENTION_SLOTS, Kind, Layer, Role, State
-from initaudit.analysis.schemes import expected_std, near, suitable_stds
+from initaudit.analysis.schemes import ACCEPTED, accepted_std, expected_std, suitable_stds
 from initaudit.diagnosis.suspects import Cause
 from initaudit.lint.remedies import rescale_to_health
 from initaudit.lint.rule import NOTE, Audit, Outcomes, count, span
 
-#: Xavier lies 13% below He for a layer that narrows threefold.
-THRESHOLDS = {"tolerance": 0.07}
+THRESHOLDS = {"tolerance": ACCEPTED}
 #: A layer without an activation is off the textbook only beyond this factor.
 LINEAR_SLACK = 1.6
 
@@ -54,20 +53,19 @@ def _is_off(layer: Layer, floor: float) -> bool:
     exempt = layer.standardized or layer.role in (Role.ADAPTER, Role.QKV, *ATTENTION_SLOTS)
     if exempt or layer.kind in (Kind.EMBEDDING, Kind.RECURRENT):
         return False
-    std, stds = layer.stats.std, suitable_stds(layer)
-    if any(near(std, target, layer.stats.size, floor) for target in stds) or not std:
-        return False
-    if layer.declared_gain is not None:
-        return True
     # Heads and branch ends are made small on purpose.
-    if layer.activation.slope is not None or layer.role in (Role.HEAD, Role.BRANCH_END):
-        return std > LINEAR_SLACK * max(stds)
-    return True
+    is_linear = layer.activation.slope is not None or layer.role in (Role.HEAD, Role.BRANCH_END)
+    if is_linear and layer.declared_gain is None:
+        return layer.stats.std > LINEAR_SLACK * max(suitable_stds(layer)) and not accepted_std(
+            layer, floor
+        )
+    return layer.stats.std > 0 and not accepted_std(layer, floor)
 
 
 def _describe(layers: list[Layer]) -> str:
     commonest = Counter(x.scheme for x in layers).most_common(1)[0][0]
     fed = Counter(x.activation.name for x in layers).most_common(1)[0][0]
+    fed += " (a guess)" * any(x.activation_is_guessed for x in layers if x.activation.name == fed)
     return (
         f"The std is {span(x.stats.std for x in layers)}{f' ({commonest})' if commonest else ''} "
         f"in {count(layers, 'layer')}, where {'a linear output' if fed == 'none' else fed} calls "
@@ -75,13 +73,12 @@ def _describe(layers: list[Layer]) -> str:
     )
 
 
-def _why_harmless(audit: Audit, layers: list[Layer]) -> str:
+def _why_harmless(layers: list[Layer]) -> str:
     if all(x.ahead.cancelled for x in layers):
         return "A norm cancels the scale, so no harm is predicted."
-    if all(x.ahead.cancelled or x.ahead.bypassed for x in layers):
+    if all(x.ahead.shielded for x in layers):
         return "Skip connections carry the signal past, so no harm is predicted."
-    main = [layer for layer in layers if not (layer.ahead.cancelled or layer.ahead.bypassed)]
-    power = sum(math.log10(layer.stats.std / expected_std(layer)) for layer in main)
+    power = sum(math.log10(layer.stats.std / expected_std(layer)) for layer in layers)
     factor = f"Together they scale the signal by about {10 ** max(min(power, 99), -99):.2g}"
     return f"{factor}; at this depth that alone does no harm." if abs(power) < 3 else f"{factor}."
 
@@ -92,10 +89,12 @@ def check(audit: Audit) -> Outcomes:
         layers = [facts.layer_named[name] for name in fault.tensors]
         named.update(layers)
         yield audit.blaming(fault, _describe(layers))
-    if layers := [
-        x for x in audit.layers() if x not in named and _is_off(x, audit.threshold("tolerance"))
-    ]:
-        message = f"{_describe(layers)} {_why_harmless(audit, layers)}"
-        yield audit.finding(NOTE, layers, message, [rescale_to_health(facts, x) for x in layers])
+    floor = audit.threshold("tolerance")
+    off = [x for x in audit.layers() if x not in named and _is_off(x, floor)]
+    for excused in (False, True):
+        if layers := [x for x in off if x.ahead.shielded == excused]:
+            message = f"{_describe(layers)} {_why_harmless(layers)}"
+            repairs = [rescale_to_health(facts, x) for x in layers]
+            yield audit.finding(NOTE, layers, message, repairs)._replace(excused=excused)
     if facts.state is State.TRAINED:
         yield audit.skip("the weights are trained, so their scale and biases are not judged")

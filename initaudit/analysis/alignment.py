@@ -48,8 +48,9 @@ def _score(first: Weights, second: Weights) -> float:
 
 def scores(layers: Sequence[Weights], placement: Placement) -> list[float]:
     """Of the pairs near the output, the last first."""
-    topology, layer_at, pairs = placement.topology, placement.uses.layer_at, []
-    for second in filter(_is_plain, layers[: -2 * PAIRS - 1 : -1]):
+    topology, layer_at, pairs = placement.topology, placement.layer_at, []
+    applied = [layers[index] for index in sorted({*layer_at.values()})[-2 * PAIRS :]]
+    for second in filter(_is_plain, reversed(applied)):
         behind = (
             () if second.node is None else topology.behind(topology.nodes[second.node].inputs[0])
         )

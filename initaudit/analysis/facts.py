@@ -91,13 +91,13 @@ class Facts:
     @cached_property
     def layer_at(self) -> dict[int, Layer]:
         """The layer that each node applies."""
-        return {node: self.layers[i] for node, i in self.placement.uses.layer_at.items()}
+        return {node: self.layers[i] for node, i in self.placement.layer_at.items()}
 
     @cached_property
     def attentions(self) -> list[Attention]:
         return [
             Attention(node, *(None if i is None else self.layers[i] for i in sources))
-            for node, sources in self.placement.uses.attentions.items()
+            for node, sources in self.placement.attentions.items()
         ]
 
     @cached_property

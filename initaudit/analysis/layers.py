@@ -1,10 +1,11 @@
 """Layers and vectors: a tensor together with its place in the network, its values and its state."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
 from enum import StrEnum, auto
-from typing import NamedTuple
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from initaudit.analysis.activations import Activation
 from initaudit.analysis.topology import Ahead
@@ -65,13 +66,15 @@ class State(StrEnum):
 
 
 ATTENTION_SLOTS = (Role.QUERY, Role.KEY, Role.VALUE)
+#: An activation from one of these sources is a guess.
+GUESSED = (Source.ASSUMED, Source.NAME)
 #: The states that are judged as an initialization.
 INITIAL = (State.FRESH, State.UNKNOWN)
 #: In a smaller matrix the tests of a draw have no power: the standard error of its std is over 4%.
 TESTABLE_SIZE = 256
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False, slots=True)
 class Place:
     """What the graph says of a weight matrix, kernel or table."""
 
@@ -105,12 +108,16 @@ class Place:
     def __repr__(self) -> str:
         return f"Layer({self.name!r}, {self.kind}, {self.role}, {self.activation.name})"
 
+    @property
+    def activation_is_guessed(self) -> bool:
+        return self.activation.name != "none" and self.activation_source in GUESSED
+
     def part(self, label: str) -> int | None:
         """The index of the part with this label."""
         return next((i for i, part in enumerate(self.parts) if part.label == label), None)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False, slots=True)
 class Weights(Place):
     """The same, with what its values say by themselves."""
 
@@ -120,7 +127,7 @@ class Weights(Place):
     spectra: Mapping[int, Spectrum]
     distribution: Distribution
     #: Whether it has outliers, and is an independent draw without them.
-    random_bulk: bool = field(default=False, kw_only=True)
+    random_bulk: bool
 
     @property
     def gain(self) -> float:
@@ -142,7 +149,7 @@ class Weights(Place):
         return self.stats if index is None else self.part_stats[index]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False, slots=True)
 class Layer(Weights):
     """The same, with what the whole model says of it."""
 
@@ -154,6 +161,11 @@ class Layer(Weights):
     def fresh(self) -> bool:
         """Whether it is judged as a random initialization."""
         return self.state in INITIAL
+
+
+#: Each gives the arguments with which a subclass starts.
+of_place: Callable[[Place], Any] = attrgetter(*(x.name for x in fields(Place)))
+of_weights: Callable[[Weights], Any] = attrgetter(*(x.name for x in fields(Weights)))
 
 
 class VectorPlace(NamedTuple):

@@ -3,12 +3,24 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from types import MappingProxyType
+from typing import Any
 
 from initaudit.analysis import ranks
 from initaudit.analysis.activations import Elementwise, named
 from initaudit.analysis.declared import declared_states, recorded_states, under_own_keys
 from initaudit.analysis.facts import Facts
-from initaudit.analysis.layers import INITIAL, Layer, Place, State, Vector, Weights
+from initaudit.analysis.layers import (
+    INITIAL,
+    Layer,
+    Place,
+    State,
+    Vector,
+    Weights,
+    of_place,
+    of_weights,
+)
 from initaudit.analysis.lowering import lower
 from initaudit.analysis.placement import Placement
 from initaudit.analysis.reparametrized import fold
@@ -16,6 +28,7 @@ from initaudit.analysis.schemes import closest_scheme
 from initaudit.analysis.state import Training
 from initaudit.analysis.topology import Topology
 from initaudit.model.adapters import named_adapters
+from initaudit.model.dtypes import FLOAT64
 from initaudit.model.graph import Graph
 from initaudit.model.guesses import Guess, Guesses
 from initaudit.model.hints import Hints, lookup
@@ -23,28 +36,37 @@ from initaudit.model.measurements import Measured
 from initaudit.model.network import Model
 from initaudit.model.ops import Source
 from initaudit.model.tensor import Tensor
-from initaudit.statistics.distribution import Bulk, Distribution, of_parts
+from initaudit.rebuild.repeats import Repeats, repeats_of
+from initaudit.statistics.distribution import SIGMAS, Bulk, Distribution, of_parts
 from initaudit.statistics.memory import Memory
 from initaudit.statistics.scan import Request
+from initaudit.statistics.spectrum import Spectrum
 from initaudit.statistics.summary import Stats, combine
 from initaudit.statistics.sums import whole
 
+_NO_SPECTRA: Mapping[int, Spectrum] = MappingProxyType({})
+
 
 def place(
-    model: Model, tensors: Mapping[str, Tensor], hints: Hints, guesses: Guesses
+    model: Model,
+    tensors: Mapping[str, Tensor],
+    hints: Hints,
+    guesses: Guesses,
+    repeats: Repeats = Repeats([]),  # noqa: B008
 ) -> tuple[Placement, dict[int, Measured]]:
     """Each tensor's place in the lowered graph, and the measurements under that graph's ids."""
     graph, measured = model.graph, model.measurements.nodes if model.measurements else {}
+    twins = repeats.twins
     if graph is None:
         from initaudit.rebuild.graph import rebuild
 
         # An adapter starts as a no-op, and is judged by itself.
-        adapting = {name for adapter in named_adapters(tensors) for name in adapter.tensors}
-        graph = rebuild(
-            model, {k: x for k, x in tensors.items() if k not in adapting}, hints, guesses
-        )
+        apart = {name for adapter in named_adapters(tensors) for name in adapter.tensors}
+        apart.update(*twins.values())
+        shown = {name: tensor for name, tensor in tensors.items() if name not in apart}
+        graph = rebuild(model, shown, hints, guesses, repeats.counts)
     graph, measured = lower(graph, tensors, measured)
-    placement = Placement(Topology(graph), tensors, hints, model.structure)
+    placement = Placement(Topology(graph), tensors, hints, model.structure, twins)
     if not hints.activations:
         return placement, measured
     # Only a first placement tells which node a declared activation stands for.
@@ -54,12 +76,13 @@ def place(
         if declared and index is not None:
             nodes[index] = nodes[index]._replace(op=Elementwise(named(declared), Source.USER))
     topology = Topology(Graph(nodes, graph.outputs))
-    return Placement(topology, tensors, hints, model.structure), measured
+    return Placement(topology, tensors, hints, model.structure, twins), measured
 
 
 def _with_values(at: Place, parts: Sequence[Stats]) -> Weights:
     stats, test = combine(parts), of_parts(parts, {})
-    return Weights(**vars(at), stats=stats, part_stats=parts, spectra={}, distribution=test)
+    arguments: Any = (*of_place(at), stats, parts, _NO_SPECTRA, test, False)
+    return Weights(*arguments)
 
 
 def _scan(
@@ -96,9 +119,21 @@ def _with_spectra(layers: list[Weights], memory: Memory, budget: float) -> list[
     ]
 
 
-def _scheme(model: Model, layer: Weights) -> str | None:
+def _likeness(stats: Mapping[str, Stats], name: str, other: str) -> tuple[int, int]:
+    """How far a tensor's mean and std are from another's, in steps that hardly change a signal."""
+    own, theirs = stats[name], stats[other]
+    ratio = math.log2(own.std or FLOAT64.smallest) - math.log2(theirs.std or FLOAT64.smallest)
+    shift = abs(own.mean / 2 - theirs.mean / 2) / (max(own.std, theirs.std) or own.rms or 1.0)
+    return round(2 * ratio), round(
+        math.log2(min(max(shift * math.sqrt(own.size) / SIGMAS, 1), FLOAT64.largest))
+    )
+
+
+def _with_state(model: Model, layer: Weights, state: State) -> Layer:
     recorded = model.record and model.record.tensors.get(layer.name)
-    return closest_scheme(layer, recorded.law if recorded else None)
+    scheme = closest_scheme(layer, recorded.law if recorded else None) if state in INITIAL else None
+    arguments: Any = (*of_weights(layer), state, scheme)
+    return Layer(*arguments)
 
 
 def analyse(
@@ -111,13 +146,21 @@ def analyse(
     memory, tensors, guesses = memory or Memory(), fold(model.tensors), Guesses(overturned)
     stated = declared_states(model, tensors, hints)
     declared = {**recorded_states(model, tensors), **stated}
-    placement, measured = place(model, tensors, under_own_keys(model, hints), guesses)
-
-    placed = {layer.name for layer in placement.places}
-    plain = [name for name in tensors if name not in placed]
-    others = model.extras | model.held
-    scanned, found = _scan(placement, [*map(tensors.__getitem__, plain), *others.values()], memory)
-    stats = {layer.name: layer.stats for layer in scanned} | dict(zip(plain, found, strict=False))
+    own_hints, others = under_own_keys(model, hints), model.extras | model.held
+    # A setting for single layers may tell one expert from the next.
+    foldable = model.graph is None and not (hints.activations or hints.gains)
+    repeats = repeats_of(tensors) if foldable else Repeats([])
+    for _ in range(2):  # the values may show that some experts differ
+        placement, measured = place(model, tensors, own_hints, guesses, repeats)
+        placed = {layer.name for layer in placement.places}
+        plain = [name for name in tensors if name not in placed]
+        scanned, found = _scan(
+            placement, [*map(tensors.__getitem__, plain), *others.values()], memory
+        )
+        stats = {x.name: x.stats for x in scanned} | dict(zip(plain, found, strict=False))
+        assumed, repeats = repeats, repeats.split(partial(_likeness, stats))
+        if len(repeats.rows) == len(assumed.rows):
+            break
     extra_stats = dict(zip(others, found[len(plain) :], strict=True))
 
     # An exact low rank is a fault, and no sign of training, so the spectra come before the state.
@@ -132,14 +175,11 @@ def analyse(
     # A head that is tied to a trained table is as trained, whatever its own bias says.
     trained = {x.tensor.identity for x in weights if judged[x] is State.TRAINED}
     states = [State.TRAINED if x.tensor.identity in trained else judged[x] for x in weights]
-    layers = [
-        Layer(**vars(x), state=state, scheme=_scheme(model, x) if state in INITIAL else None)
-        for x, state in zip(weights, states, strict=True)
-    ]
+    layers = [_with_state(model, *pair) for pair in zip(weights, states, strict=True)]
     state = training.of_model(states, declared)
     owners = {name: layer for layer in layers for name in layer.biases}
     vectors = {}
-    for name, (role, node, offset, _) in placement.uses.vectors.items():
+    for name, (role, node, offset, _) in placement.vectors.items():
         owner = owners.get(name)
         own = declared.get(name) or training.of_vector(name, owner.state if owner else None, state)
         vectors[name] = Vector(name, role, node, offset, stats[name], own, owner)

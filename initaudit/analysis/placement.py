@@ -1,11 +1,12 @@
 """Gives each weight its place: its role, the activation that it feeds, and its parts."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields
 from itertools import pairwise
 
 from initaudit.analysis.activations import LINEAR, Activation, Elementwise, named
-from initaudit.analysis.layers import ATTENTION_SLOTS, Kind, Place, Role
+from initaudit.analysis.layers import ATTENTION_SLOTS, Kind, Place, Role, VectorPlace
 from initaudit.analysis.topology import Ahead, Topology
 from initaudit.analysis.uses import Operand, Use, Uses
 from initaudit.model import ops
@@ -68,12 +69,17 @@ def _fan_out(use: Use, parts: list[Part]) -> int:
 
 
 class Placement:
-    """``places`` are in forward order, and those of ``uses.layers`` come first."""
+    """``places`` are in forward order, with those that no op uses last."""
 
     def __init__(
-        self, topology: Topology, tensors: Mapping[str, Tensor], hints: Hints, source: Source
+        self,
+        topology: Topology,
+        tensors: Mapping[str, Tensor],
+        hints: Hints,
+        source: Source,
+        twins: Mapping[str, Sequence[str]],
     ) -> None:
-        """``source`` says where the graph came from."""
+        """``source`` says where the graph came from. ``twins`` share a tensor's place in it."""
         self.topology, self.uses = topology, Uses(topology, tensors)
         self.tensors, self._hints, self._source = tensors, hints, source
         self.adapters = named_adapters(tensors)
@@ -82,13 +88,38 @@ class Placement:
         self.adapters += [adapter for adapter in found if named.isdisjoint(adapter.factors)]
         #: The names of all that the adapters are made of.
         self.adapting = {name for adapter in self.adapters for name in adapter.tensors}
-        uses = [*self.uses.layers, *self._unused()]
-        self.places = [self._place(index, use) for index, use in enumerate(uses)]
+        self.places: list[Place] = []
+        positions = []
+        for index, use in enumerate([*self.uses.layers, *self._unused(twins)]):
+            positions.append(len(self.places))
+            self.places.append(place := self._place(index, use))
+            self.places += self._twins(place, twins) if use.node is not None else ()
+        #: By node: the place that it applies, and those that make an attention's operands.
+        self.layer_at = {node: positions[index] for node, index in self.uses.layer_at.items()}
+        self.attentions = {
+            node: [None if index is None else positions[index] for index in sources]
+            for node, sources in self.uses.attentions.items()
+        }
+        self.vectors: dict[str, VectorPlace] = {}
+        for name, vector in self.uses.vectors.items():
+            self.vectors[name], partners = vector, twins.get(vector.partner or "")
+            for index, twin in enumerate(twins.get(name, ())):
+                self.vectors[twin] = (
+                    vector._replace(partner=partners[index]) if partners else vector
+                )
 
-    def _unused(self) -> Iterator[Use]:
+    def _twins(self, place: Place, twins: Mapping[str, Sequence[str]]) -> Iterator[Place]:
+        own = {field.name: getattr(place, field.name) for field in fields(place)}
+        for name, *biases in zip(*(twins.get(x, ()) for x in (place.name, *place.biases))):  # noqa: B905
+            own.update(name=name, tensor=self.tensors[name], biases=tuple(biases))
+            yield Place(**own)
+
+    def _unused(self, twins: Mapping[str, Sequence[str]]) -> Iterator[Use]:
         """Weights that no op uses: an idle head, an expert that no token chose, a frozen copy."""
         stored = (node.op for node in self.topology.nodes if isinstance(node.op, ops.Stored))
-        used = {self.tensors[op.name].identity for op in stored}
+        used = {
+            self.tensors[x].identity for op in stored for x in (op.name, *twins.get(op.name, ()))
+        }
         for name, tensor in self.tensors.items():
             is_weight = name.endswith("weight") or name in self.adapting
             is_weight = is_weight and len(tensor.shape) > 1 and tensor.size > 0

@@ -24,8 +24,11 @@ def rank_at_least(matrix: Matrix) -> float:
 
 def in_doubt(layer: Weights, share: float = LOW_SHARE) -> list[int]:
     """The parts that the bound does not clear."""
-    matrices = {i: x.matrix for i, x in enumerate(layer.part_stats) if x.matrix and x.finite}
-    return [i for i, matrix in matrices.items() if rank_at_least(matrix) < share * matrix.side]
+    return [
+        index
+        for index, x in enumerate(layer.part_stats)
+        if x.matrix and rank_at_least(x.matrix) < share * x.matrix.side and x.finite
+    ]
 
 
 def spectra(

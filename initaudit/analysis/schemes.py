@@ -1,6 +1,7 @@
 """The std that each known scheme gives a layer, and the one that suits it."""
 
 import math
+from functools import lru_cache
 
 from initaudit.analysis.layers import Kind, Place, Role, Weights
 from initaudit.model.record import Law
@@ -17,6 +18,9 @@ UNIFORM_KURTOSIS = 2.1
 RECTIFYING_GAIN = 1.15
 #: A recorded std is as exact as that of a sample of this size.
 EXACT_SIZE = 1 << 20
+#: A std this close to a textbook choice is that choice. Xavier lies 13% below He for a layer that
+#: narrows threefold.
+ACCEPTED = 0.07
 RELU_GAIN = math.sqrt(2)
 
 
@@ -87,6 +91,38 @@ def suitable_stds(layer: Weights) -> list[float]:
     return [unit * gain * mode for gain in gains.get(layer.activation.name, (1,)) for mode in modes]
 
 
+@lru_cache(maxsize=1024)  # a model has few distinct shapes
+def _candidates(
+    form: str, fans: tuple[tuple[int, int], ...], suited: float | None, activation: str, kind: Kind
+) -> dict[float, str]:
+    """Schemes by the logarithm of their std, the likeliest first.
+
+    ``fans`` are the true and the stored ones. ``suited`` is He's std, where the layer rectifies.
+    """
+    names = [f"xavier_{form}"]
+    names.insert(activation != "selu", "lecun")
+    names.insert(0 if suited else 2, f"he_{form}")
+    names += ["pytorch_default"] if form == "uniform" else []
+    listed = [(name, scheme_std(name, *pair)) for pair in fans for name in names]
+    if suited:
+        listed.append((f"he_{form}", suited))
+    if kind is Kind.RECURRENT and form == "uniform":
+        listed.insert(0, ("pytorch_default", scheme_std("pytorch_default", fans[0][1], 1)))
+    listed += [(f"he_{form}", RELU_GAIN / math.sqrt(fan_out)) for _, fan_out in fans]
+    listed += [(f"normal({std:g})", std) for std in COMMON_STDS if form == "normal"]
+    found: dict[float, str] = {}
+    for name, std in listed:
+        found.setdefault(math.log(std), name)
+    return found
+
+
+def accepted_std(layer: Weights, floor: float = ACCEPTED) -> float | None:
+    """The textbook choice for its activation that its std agrees with, if there is one."""
+    std, slack = layer.stats.std, math.exp(tolerance(layer.stats.size, floor))
+    fitting = [target for target in suitable_stds(layer) if target / slack <= std <= target * slack]
+    return min(fitting, key=lambda target: abs(target - std)) if fitting else None
+
+
 def closest_scheme(layer: Weights, law: Law | None = None) -> str | None:
     """The known scheme that explains a fresh layer's std, or its recorded law, if one does."""
     stats = layer.stats
@@ -99,24 +135,12 @@ def closest_scheme(layer: Weights, law: Law | None = None) -> str | None:
         return None
     sharp = stats.size < 256 and stats.peak < 1.85 * stats.std
     form = "uniform" if sharp or stats.sample.kurtosis < UNIFORM_KURTOSIS else "normal"
-    candidates = []
-    for fan_in, fan_out in ((layer.fan_in, layer.fan_out), stored_fans(layer)):
-        names = [f"xavier_{form}"]
-        names.insert(layer.activation.name != "selu", "lecun")
-        names.insert(0 if rectifies(layer) else 2, f"he_{form}")
-        names += ["pytorch_default"] if form == "uniform" else []
-        candidates += [(name, scheme_std(name, fan_in, fan_out)) for name in names]
-    if rectifies(layer):
-        candidates.append((f"he_{form}", expected_std(layer)))
-    if layer.kind is Kind.RECURRENT and form == "uniform":
-        candidates.insert(0, ("pytorch_default", scheme_std("pytorch_default", layer.fan_out, 1)))
-    candidates += [
-        (f"he_{form}", RELU_GAIN / math.sqrt(fan)) for fan in (layer.fan_out, stored_fans(layer)[1])
-    ]
-    candidates += [(f"normal({std:g})", std) for std in COMMON_STDS if form == "normal"]
+    fans = (layer.fan_in, layer.fan_out), stored_fans(layer)
+    suited = expected_std(layer) if rectifies(layer) else None
+    candidates = _candidates(form, fans, suited, layer.activation.name, layer.kind)
     # Within the sampling noise, the earlier and likelier scheme wins.
-    noise = 2 / math.sqrt(2 * stats.size)
-    errors = [abs(math.log(stats.std / std)) for _, std in candidates]
+    noise, own = 2 / math.sqrt(2 * stats.size), math.log(stats.std)
+    errors = [abs(own - logarithm) for logarithm in candidates]
     limit = max(min(errors), noise) + 1e-9
-    name, std = next(pair for pair, e in zip(candidates, errors, strict=True) if e <= limit)
-    return name if near(stats.std, std, stats.size, 0.05) else None
+    name, error = next(x for x in zip(candidates.values(), errors, strict=True) if x[1] <= limit)
+    return name if error <= tolerance(stats.size, 0.05) else None

@@ -46,7 +46,7 @@ class Training:
         steps: int | None,
     ) -> None:
         self._layers, self._placement, self._stats, self._steps = layers, placement, stats, steps
-        self._vectors = placement.uses.vectors
+        self._vectors = placement.vectors
         self._owners = {name: layer for layer in layers for name in layer.biases}
         found = {name: read_vector(stats[name], self._owners.get(name)) for name in self._vectors}
         self._evidence = {name: evidence for name, evidence in found.items() if evidence}

@@ -36,6 +36,11 @@ class Ahead(NamedTuple):
     #: Some layer comes after it.
     hidden: bool = False
 
+    @property
+    def shielded(self) -> bool:
+        """Whether a norm or a skip connection keeps its size from compounding."""
+        return self.cancelled or self.bypassed
+
 
 class Topology:
     """A graph in topological order, with its consumers and its residual structure."""

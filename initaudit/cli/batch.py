@@ -1,5 +1,6 @@
 """Audits each model that the command line names. One that fails does not stop the others."""
 
+import gc
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -160,6 +161,8 @@ class Batch:
         work = partial(self._auditor.fix, request=request) if flags.plans else self._auditor.audit
         barren = set()
         for index, subject in enumerate(subjects):
+            if index:  # the collector is held back, and the last model's tree is all cycles
+                gc.collect(0)
             self._progress.begin(str(subject.key), index, len(subjects))
             try:
                 yield work(subject)

@@ -43,6 +43,7 @@ class Flags(NamedTuple):
     output_format: str
     output_file: Path | None
     layers: str
+    verbose: bool
     list_rules: bool
     explain: str | None
     version: bool
@@ -158,6 +159,7 @@ def command() -> click.Command:
         _one_of("--output-format", MODULES, "[default: text]"),
         _value("--output-file", "FILE", "Write the report here, not to stdout.", type=_path),
         _one_of("--layers", ("auto", "all", "none"), "How much of the layer table to print."),
+        _flag("--verbose -v", "Show the notes that a norm or a skip connection excuses."),
         _flag("--list-rules", "List the rules and exit."),
         _value("--explain", "RULE", "Print a rule's page and exit."),
         _flag("--version", "Print the version and exit."),

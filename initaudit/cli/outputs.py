@@ -85,6 +85,7 @@ def write_baseline(baseline: Baseline, outcomes: Sequence[Outcome]) -> None:
 
 def write_report(run: Run, flags: Flags) -> None:
     writer = importlib.import_module(f"initaudit.report.{MODULES[flags.output_format]}")
+    run = run.for_format(flags.output_format, flags.verbose)
     if flags.output_format != "text":
         report = writer.render(run)
     elif flags.output_file:

@@ -62,7 +62,7 @@ def _last(facts: Facts, role: VectorRole, width: int) -> Array | None:
     if not gains:
         return None
     gain = max(gains, key=lambda vector: vector.node)
-    name = gain.name if role is VectorRole.GAIN else facts.placement.uses.vectors[gain.name].partner
+    name = gain.name if role is VectorRole.GAIN else facts.placement.vectors[gain.name].partner
     return (
         facts.tensors[name].read().reshape(-1) + gain.offset * (name == gain.name) if name else None
     )

@@ -118,7 +118,9 @@ def search(top: Path) -> Iterator[Path]:
     seen = set(map(str, Path(os.path.realpath(top)).parents))
     for here, below, names in os.walk(top, onerror=unreadable.append, followlinks=True):
         real = os.path.realpath(here)
-        if real in seen or ("pyvenv.cfg" in names and Path(here) != top):
+        # A submodule that holds initaudit itself has an example that is faulty on purpose.
+        is_tool = "pyvenv.cfg" in names or ("initaudit" in below and "action.yml" in names)
+        if real in seen or (is_tool and Path(here) != top):
             below.clear()
             continue
         seen.add(real)

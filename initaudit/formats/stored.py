@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -13,7 +13,7 @@ from initaudit.errors import ReadError
 from initaudit.formats import limits
 from initaudit.formats.layout import Ints, Layout, boxes, position, row_major, simplified, windows
 from initaudit.formats.source import Span, read_exactly, total_size
-from initaudit.model.dtypes import COMPLEX_PARTS, Array, DType, decoder, encode
+from initaudit.model.dtypes import COMPLEX_PARTS, Array, DType, decode, decoder, encode
 from initaudit.model.tensor import Tensor
 
 #: Bytes of a strided tensor that are put in order at a time. A transposed matrix needs one read
@@ -154,6 +154,25 @@ class StoredTensor(FileTensor):
                 self._swap(raw)
                 for at in range(0, len(raw), size * itemsize):
                     yield decode(raw[at : at + size * itemsize])
+
+    @property
+    def _lies_whole(self) -> bool:
+        """Whether its bytes are one run of the file's own."""
+        return self.contiguous and not (self.span.seek_cost or self.big_endian)
+
+    @property
+    def batch_key(self) -> Hashable:
+        return (self.size, self.dtype, self.span.file) if self._lies_whole else super().batch_key
+
+    def stack(self, tensors: Sequence[Any]) -> Array:
+        if not self._lies_whole:
+            return super().stack(tensors)
+        starts, size = [x.span.offset + x.reach.start for x in tensors], len(self.reach)
+        raw = np.empty((len(tensors), size), np.uint8)
+        with self.span.file.stream() as stream:
+            for row, start in zip(raw, starts, strict=True):
+                read_exactly(stream, row, start)
+        return decode(raw.reshape(-1), self.dtype).reshape(len(tensors), -1)
 
     def overwrite(self, copy: BinaryIO, values: Tensor, offset: int | None = None) -> None:
         """Put new values in this tensor's place, in a copy of its file that is open as "r+b".

@@ -50,6 +50,8 @@ class Finding(NamedTuple):
     causes: tuple[str, ...] = ()
     #: The lines of source that cause it, the likeliest first.
     locations: tuple[Location, ...] = ()
+    #: A norm or a skip connection makes up for it, so a reader need not be shown it in full.
+    excused: bool = False
 
     def is_explained_by(self, names: Container[str]) -> bool:
         """Whether these tensors include all that cause it."""

@@ -70,6 +70,8 @@ class Result:
     #: Where the graph came from: "graph", "module" or "name".
     structure: str
     layers: list[LayerSummary]
+    #: For each layer, the signal and the gradient on the main path at its depth.
+    stream: list[tuple[float | None, float | None]]
     findings: list[Finding]
     skipped: list[Skipped]
     notes: list[str]

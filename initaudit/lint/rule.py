@@ -55,6 +55,13 @@ class Case:
         return list(diagnose(self.facts, limits))
 
     @cached_property
+    def learning(self) -> dict[str, list[Layer]]:
+        found: dict[str, list[Layer]] = {}
+        for layer in self.facts.learning:
+            found.setdefault(layer.state, []).append(layer)
+        return found | {State.FRESH: [x for x in self.facts.learning if x.state in INITIAL]}
+
+    @cached_property
     def blamed(self) -> dict[str, None]:
         """The tensors that make the signal go wrong."""
         return {name: None for fault in self.faults for name in fault.tensors}
@@ -69,8 +76,7 @@ class Audit:
 
     def layers(self, state: str = State.FRESH) -> list[Layer]:
         """The layers in that state that the network trains. Unknown ones count as fresh."""
-        states = INITIAL if state == State.FRESH else (state,)
-        return [layer for layer in self.facts.learning if layer.state in states]
+        return [*self._case.learning.get(state, ())]
 
     def vectors(self, *roles: str) -> list[str]:
         """The names of the vectors with these roles that are not trained."""
@@ -129,16 +135,15 @@ class Audit:
             f"signal by {span(x.stats.std / expected_std(x) for x in layers)}, and no norm cancels "
             "that."
         )
+        if any(layer.activation_is_guessed for layer in layers):
+            message += " The activation is a guess."
         # A branch that starts somewhat small does no harm.
         mild = all(
             x.ahead.bypassed and 1 / USUAL < x.stats.std / expected_std(x) < 1 for x in layers
         )
-        return self.finding(
-            NOTE if mild else WARNING,
-            layers,
-            message,
-            [remedies.cure(self.facts, x.name) for x in layers],
-        )
+        repairs = [remedies.cure(self.facts, x.name) for x in layers]
+        finding = self.finding(NOTE if mild else WARNING, layers, message, repairs)
+        return finding._replace(excused=mild)
 
     def blaming(self, fault: Fault, cause: str) -> Finding:
         """The finding for a fault of the signal. ``cause`` is a sentence on its tensors."""

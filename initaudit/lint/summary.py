@@ -8,12 +8,14 @@ from initaudit.analysis import ranks
 from initaudit.analysis.facts import Facts
 from initaudit.analysis.healthy import healthy_std
 from initaudit.analysis.layers import Layer, Role, State, VectorRole
+from initaudit.analysis.schemes import accepted_std
 from initaudit.lint.account import account_of
 from initaudit.lint.coverage import unjudged_share
 from initaudit.lint.engine import Judgement
-from initaudit.lint.findings import Finding, merge
+from initaudit.lint.findings import Finding, Severity, merge
 from initaudit.lint.result import Detail, GuessSummary, LayerSummary, Result
 from initaudit.lint.settings import Settings
+from initaudit.lint.stream import stream_of
 from initaudit.model import ops
 from initaudit.repair.edits import edit_of
 from initaudit.repair.source import suggest
@@ -31,9 +33,15 @@ def _ranks(layer: Layer) -> tuple[float | None, float | None]:
     return (exact if len(layer.spectra) == len(layer.parts) else None), bound
 
 
-def _rows(facts: Facts) -> list[LayerSummary]:
+def _expected_std(facts: Facts, layer: Layer, is_failing: bool) -> float:
+    """Of several schemes that suit a layer, the one that it has."""
+    return (not is_failing and accepted_std(layer)) or healthy_std(facts, layer)
+
+
+def _rows(facts: Facts, findings: Iterable[Finding]) -> list[LayerSummary]:
     """One row for each weight."""
     flow, rows = facts.flow, dict[str, LayerSummary]()
+    failing = {name for x in findings if x.severity > Severity.NOTE for name in x.tensors}
     blanks = facts.model.record.blanks if facts.model.record else ()
     placed = [layer.output for layer in facts.layers if layer.output is not None]
     last = (flow.gradients[placed[-1]] if placed else 0.0) or 1.0
@@ -51,7 +59,9 @@ def _rows(facts: Facts) -> list[LayerSummary]:
                 layer.fan_out,
                 np.nan if layer.name in blanks else layer.stats.mean,
                 np.nan if layer.name in blanks else layer.stats.std,
-                healthy_std(facts, layer) if layer.fresh and node is not None else None,
+                _expected_std(facts, layer, layer.name in failing)
+                if layer.fresh and node is not None
+                else None,
                 layer.activation.name,
                 str(layer.activation_source),
                 None if layer.name in blanks else layer.scheme,
@@ -132,7 +142,8 @@ def summarize(judgement: Judgement, settings: Settings, details: bool = False) -
         format=model.format,
         state=str(facts.state),
         structure=str(facts.structure),
-        layers=_rows(facts),
+        layers=_rows(facts, findings),
+        stream=stream_of(facts),
         findings=findings,
         skipped=judgement.skipped,
         notes=_remarks(facts),

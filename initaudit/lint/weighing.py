@@ -92,9 +92,10 @@ def weigh(facts: Facts, findings: list[Finding], rerun: Rerun) -> list[Finding]:
         x._replace(unfixable=x.unfixable or _MAY_BE_BRANCHES) if _enlarges_branches(facts, x) else x
         for x in findings
     ]
-    if Guess.ACTIVATION not in facts.guesses.made:
+    assumed = [x for x in (Guess.ACTIVATION, Guess.GATE_ACTIVATION) if x in facts.guesses.made]
+    if not assumed:
         return findings
-    reason = f"the repair assumes that {Guess.ACTIVATION.condition}"
+    reason = f"the repair assumes that {assumed[0].condition}"
     return [
         f._replace(unfixable=f.unfixable or reason) if _needs_activation(facts, f) else f
         for f in findings

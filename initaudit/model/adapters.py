@@ -49,7 +49,7 @@ class Adapter(NamedTuple):
 
 def named_adapters(keys: Iterable[str]) -> list[Adapter]:
     own, found = dict.fromkeys(keys), dict[tuple[str, str], dict[str, str]]()
-    likely = (key for key in own if any(word in key.lower() for word in ("lo", "hada_", "ia3_")))
+    likely = (key for key in own if "lo" in (x := key.lower()) or "hada_" in x or "ia3_" in x)
     for parts in filter(None, map(_KEY.fullmatch, likely)):
         found.setdefault((parts[1] or "", parts[3]), {})[parts[2].lower()] = parts[0]
     adapters = []

@@ -7,6 +7,7 @@ class Guess(Enum):
     """Each is a choice between two readings, with the option that settles it."""
 
     ACTIVATION = "layers feed ReLU", "--activation"
+    GATE_ACTIVATION = "gates feed SiLU", "--activation"
     RESIDUAL_BLOCKS = "repeated blocks of one width are residual", "--structure"
     PLAIN_LIST = "a plain list of layers is a chain, with no skip connections", "--structure"
     SIDE_BY_SIDE = "modules named as heads or branches do not feed each other", "--model"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
@@ -71,6 +71,15 @@ class Tensor(ABC):
     def first(self, count: int) -> Array:
         """Up to so many values from the start of a tensor that is not empty, as a NumPy array."""
         return self.to_host(next(self.chunks(0, min(count, self.size), count)))
+
+    @property
+    def batch_key(self) -> Hashable:
+        """Tensors with an equal one can be stacked."""
+        return self.size, self.dtype
+
+    def stack(self, tensors: Sequence[Tensor]) -> Array:
+        """The values of tensors with this one's ``batch_key``, as the rows of a NumPy array."""
+        return np.stack([tensor.read().reshape(-1) for tensor in tensors])
 
     def read(self) -> Array:
         """All values at once, as a new NumPy array of this shape."""

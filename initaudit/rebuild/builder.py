@@ -111,7 +111,8 @@ class Builder(Emitter):
 
     def apply_function(self, node: int, function: Function, unit: Unit | None = None) -> int:
         assumed = function.source is Source.ASSUMED
-        if assumed and not self.guesses.holds(Guess.ACTIVATION, unit.path if unit else ""):
+        guess = Guess.GATE_ACTIVATION if function.name == "silu" else Guess.ACTIVATION
+        if assumed and not self.guesses.holds(guess, unit.path if unit else ""):
             function = Function(OTHER_ACTIVATION, (), Source.ASSUMED)
         return node if function.name == "none" else self.add(function, node)
 

@@ -12,6 +12,7 @@ from initaudit.rebuild import names
 from initaudit.rebuild.chain import Chain
 from initaudit.rebuild.groups import classify
 from initaudit.rebuild.implied import implied_by
+from initaudit.rebuild.repeats import is_left_out
 from initaudit.rebuild.signal import Signal
 from initaudit.rebuild.structure import Walk
 from initaudit.rebuild.tree import build_tree
@@ -30,12 +31,22 @@ def _with_tied_head(chain: Chain, signal: Signal) -> Signal:
     return Signal(chain.add(ops.Linear(), node, chain.tensor(table.weight)), table.weight.shape[0])
 
 
-def rebuild(model: Model, tensors: Mapping[str, Tensor], hints: Hints, guesses: Guesses) -> Graph:
-    """A graph over these tensors. Those that have no known place are left out."""
-    root = build_tree(model, tensors)
+def rebuild(
+    model: Model,
+    tensors: Mapping[str, Tensor],
+    hints: Hints,
+    guesses: Guesses,
+    counts: Mapping[str, int],
+) -> Graph:
+    """A graph over these tensors. Those that have no known place are left out.
+
+    ``counts`` says how many experts each stands for.
+    """
+    modules = {path: x for path, x in model.modules.items() if not is_left_out(path, counts)}
+    root = build_tree(modules, tensors)
     classify(root, guesses)
     chain = Chain(model, tensors, hints, guesses, root)
-    signal = Walk(chain, root).emit(root, None)
+    signal = Walk(chain, root, counts).emit(root, None)
     signal = signal and _with_tied_head(chain, signal)
     if signal and chain.table and signal.width == model.config.get("vocab_size"):
         signal = signal._replace(node=chain.scaled(signal.node, implied_by(model.config).logits))

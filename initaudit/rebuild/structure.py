@@ -1,6 +1,7 @@
 """Walks the module tree and emits each module as what it most plausibly is."""
 
 from collections import Counter
+from collections.abc import Mapping
 
 from initaudit.model import ops
 from initaudit.model.guesses import Guess
@@ -19,8 +20,12 @@ from initaudit.rebuild.tree import Type, Unit
 class Walk:
     """Emits modules into a chain."""
 
-    def __init__(self, chain: Chain, root: Unit) -> None:
+    def __init__(self, chain: Chain, root: Unit, counts: Mapping[str, int]) -> None:
         self._chain = chain
+        paths = ((path.split("."), count) for path, count in counts.items() if count)
+        self._counts = {
+            ".".join(x for x in path if x not in names.WRAPPERS): n for path, n in paths
+        }
         self._sublayers = Sublayers(chain)
         self._blocks = Blocks(chain, self._sublayers, self.line, root)
 
@@ -79,7 +84,8 @@ class Walk:
                 orient_stack(experts, signal.width)
                 found = [self.line(experts, experts.children, signal)]
             else:
-                found = [self.emit(member, signal) for member in members]
+                emitted = ([self.emit(x, signal)] * self._counts.get(x.path, 1) for x in members)
+                found = [output for repeated in emitted for output in repeated]
             outputs = [output for output in found if output is not None]
             node = self._sublayers.routed(unit, [output.node for output in outputs], signal)
             for shared in unit.children if unit is not experts else ():

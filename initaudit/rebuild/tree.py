@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from initaudit.model.graph import Shape
-from initaudit.model.network import Model
+from initaudit.model.network import Module
 from initaudit.model.ops import NormKind
 from initaudit.model.tensor import Tensor
 from initaudit.rebuild import names
@@ -205,14 +205,14 @@ def _mark_rows(unit: Unit) -> list[tuple[Unit, Shape]]:
     return [*own, *(matrix for found in held.values() for matrix in found)][:2]
 
 
-def build_tree(model: Model, tensors: Mapping[str, Tensor]) -> Unit:
+def build_tree(modules: Mapping[str, Module], tensors: Mapping[str, Tensor]) -> Unit:
     """The root. Modules that hold no tensor stay, since they may be activations.
 
     Only the list of modules gives an order. That of the keys is lost in many ways, and is not used.
     """
     root = Unit("", "", None)
     known: dict[str, Unit | None] = {"": root}
-    for path, module in model.modules.items():
+    for path, module in modules.items():
         if unit := _unit_at(root, path, known):
             # A wrapper comes before what it wraps, so the inner class wins.
             unit.kind, unit.attrs = module.kind.removeprefix("Parametrized"), module.attrs

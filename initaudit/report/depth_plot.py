@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from initaudit.lint.result import LayerSummary, Result
+from initaudit.lint.result import Result
 from initaudit.report.wording import printable
 
 _MOST_COLUMNS = 64
@@ -26,23 +26,19 @@ def _columns(values: Sequence[float | None], width: int) -> list[float | None]:
     return found
 
 
-def flow(layer: LayerSummary) -> tuple[float | None, float | None]:
-    """The signal and the gradient. An adapter is off the main path, and starts silent by design."""
-    return (None, None) if layer.role == "adapter" else (layer.signal, layer.gradient)
-
-
 def source(result: Result) -> str:
     return "measured" if result.device else "predicted"
 
 
 def draw(result: Result) -> list[str]:
     """The picture's lines; none if too little is known to show a trend."""
-    layers = [one for one in result.layers if flow(one) != (None, None)]
+    layers = {
+        x.name: at for x, at in zip(result.layers, result.stream, strict=True) if at != (None, None)
+    }
     if len(layers) < _FEWEST_LAYERS:
         return []
     width = min(_MOST_COLUMNS, len(layers) * min(8, max(1, _MOST_COLUMNS // len(layers))))
-    signal = _columns([layer.signal for layer in layers], width)
-    gradient = _columns([layer.gradient for layer in layers], width)
+    signal, gradient = (_columns(values, width) for values in zip(*layers.values(), strict=True))
     known = [value for value in signal + gradient if value is not None]
     finite = [0.0, *filter(math.isfinite, known)]
     step = max(1, math.ceil((max(finite) - min(finite)) / _MOST_STEPS))
@@ -62,6 +58,6 @@ def draw(result: Result) -> list[str]:
             for s, g in zip(signal, gradient, strict=True)
         )
         lines.append(f"{label:>7} |{''.join(marks)}".rstrip())
-    first, last = printable(layers[0].name), printable(layers[-1].name)
+    first, last = printable(next(iter(layers))), printable(next(reversed(layers)))
     ends = f"{'':9}{first}  {last:>{max(0, width - len(first) - 2)}}"
     return [*lines, f"{'':7} +{'-' * width}", ends]

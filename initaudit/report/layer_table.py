@@ -4,11 +4,14 @@ import math
 import re
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 
+from initaudit.analysis.layers import GUESSED
+from initaudit.analysis.schemes import ACCEPTED, near
 from initaudit.lint.findings import Severity
 from initaudit.lint.result import LayerSummary, Result
-from initaudit.report.wording import figure, printable
+from initaudit.report.wording import STATES, figure, printable
 
 MOST_ROWS = 30
+_INDEX = re.compile(r"\d(?<![a-zA-Z\d]\d)\d*")
 
 Group = list[LayerSummary]
 
@@ -29,7 +32,7 @@ def layer_of(tensor: str, layers: Container[str]) -> str:
 
 
 def _pattern(name: str) -> str:
-    return re.sub(r"(?<![a-zA-Z\d])\d+", "*", name)
+    return _INDEX.sub("*", name)
 
 
 def _span(values: Iterable[float | None]) -> str:
@@ -53,7 +56,7 @@ def _name(group: Group) -> str:
 
 
 def _guessed(layer: LayerSummary) -> bool:
-    return layer.activation != "none" and layer.activation_source in ("assumed", "name")
+    return layer.activation != "none" and layer.activation_source in GUESSED
 
 
 def _activation(layer: LayerSummary) -> str:
@@ -66,7 +69,11 @@ def _rank(group: Group) -> str:
     exact = all(layer.effective_rank is not None for layer in group)
     if not known:
         return "-"
-    return f"{known[0]:.0f}" if exact and len(group) == 1 else f">={math.floor(min(known))}"
+    return f"{known[0]:.0f}" if exact and len(group) == 1 else f"{math.floor(min(known))} or more"
+
+
+def _is_as_expected(layer: LayerSummary) -> bool:
+    return near(layer.std, layer.expected_std or 0, math.prod(layer.shape), ACCEPTED)
 
 
 def _rms(layer: LayerSummary) -> float | None:
@@ -82,7 +89,10 @@ _COLUMNS: dict[str, Callable[[Group], str]] = {
     "activation": lambda group: _words(map(_activation, group)),
     # A scheme says that the layer is fresh, so one column holds both.
     "scheme": lambda group: _words(
-        layer.scheme if layer.scheme and layer.state == "fresh" else layer.state for layer in group
+        layer.scheme
+        if layer.scheme and layer.state == "fresh"
+        else STATES.get(layer.state, layer.state)
+        for layer in group
     ),
     "rank": _rank,
     "rms": lambda group: _span(map(_rms, group)),
@@ -98,7 +108,10 @@ def rows_to_show(names: Sequence[str], worst: Mapping[str, Severity], most: int)
     return sorted(order[:most])
 
 
-def cells(group: Group) -> list[str]:
+def cells(group: Group, flagged: bool) -> list[str]:
+    """A std that no finding objects to is not shown beside an expected one that differs."""
+    if not flagged and not all(map(_is_as_expected, group)):
+        group = [layer._replace(expected_std=None) for layer in group]
     return [cell(group) for cell in _COLUMNS.values()]
 
 
@@ -115,7 +128,10 @@ def rows(result: Result, fold: bool = True) -> list[list[str]]:
         groups = [
             groups[i] for i in rows_to_show([one[0].name for one in groups], worst, MOST_ROWS)
         ]
-    return [[*cells(group), str(worst.get(group[0].name, ""))] for group in groups]
+    return [
+        [*cells(group, group[0].name in worst), str(worst.get(group[0].name, ""))]
+        for group in groups
+    ]
 
 
 def legend(result: Result, omissions: str) -> str:

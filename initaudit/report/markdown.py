@@ -58,6 +58,7 @@ def _model(outcome: Outcome) -> list[str]:
         _prose(wording.description(outcome)),
         *map(_prose, wording.account(outcome)),
         *map(_finding, result.findings),
+        *map(_prose, wording.excused(outcome)),
         *(_list(title, lines) for title, lines in wording.sections(outcome)),
     ]
     return [*blocks, _layers(result)] if result.layers and not result.ok else blocks

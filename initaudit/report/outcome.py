@@ -1,11 +1,14 @@
 """What the writers are given."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import compress
+from operator import not_
 from types import MappingProxyType
 from typing import NamedTuple
 
 from initaudit.diagnosis.changes import TensorChange
-from initaudit.lint.findings import Finding
+from initaudit.lint.findings import Finding, Severity
 from initaudit.lint.result import Result
 from initaudit.lint.scaling import Sweep
 from initaudit.repair.actions import Change
@@ -58,6 +61,15 @@ class Outcome(NamedTuple):
     comparison: Comparison | None = None
     fix: Fix | None = None
     history: Sequence[Curves] = ()
+    #: Notes that were taken out of ``result``, and get one line together.
+    excused: Sequence[Finding] = ()
+
+    def folded(self) -> "Outcome":
+        """The outcome for a reader, without the excused notes, unless those fail the gate."""
+        findings, passing = self.result.findings, self.result.settings.fail_on > Severity.NOTE
+        folds = [passing and x.excused and x.severity is Severity.NOTE for x in findings]
+        shown = replace(self.result, findings=[*compress(findings, map(not_, folds))])
+        return self._replace(result=shown, excused=[*compress(findings, folds)])
 
     @property
     def ok(self) -> bool:
@@ -79,6 +91,11 @@ class Run(NamedTuple):
     failures: Sequence[Failure] = ()
     #: Where the outcomes are those of one model at several sizes.
     sweep: Sweep | None = None
+
+    def for_format(self, name: str, verbose: bool) -> "Run":
+        """Formats that programs read hold every note in full."""
+        whole = verbose or name in ("json", "sarif")
+        return self if whole else self._replace(outcomes=[x.folded() for x in self.outcomes])
 
     @property
     def status(self) -> int:

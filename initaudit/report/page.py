@@ -81,8 +81,8 @@ class _Section:
     def _charts(self) -> Markup:
         layers, names, marks = self._result.layers, self._names, list(self._marks())
         flow = {
-            "signal": [depth_plot.flow(layer)[0] for layer in layers],
-            "gradient": [depth_plot.flow(layer)[1] for layer in layers],
+            "signal": [signal for signal, _ in self._result.stream],
+            "gradient": [gradient for _, gradient in self._result.stream],
         }
         scale: dict[str, list[float | None]] = {
             "found": [layer.std for layer in layers],
@@ -144,7 +144,7 @@ class _Section:
                 rules.setdefault(finding.rule, link)
         rows = []
         for name, row in self._rows.items():
-            cells = layer_table.cells([self._result.layers[row]])
+            cells = layer_table.cells([self._result.layers[row]], name in blamed)
             shown = (tag("td", cell) for cell in (*cells, _commas(blamed.get(name, {}).values())))
             rows.append(tag("tr", *shown, id=f"{self._prefix}-layer{row}"))
         if rows:
@@ -165,6 +165,7 @@ class _Section:
             *self._history(),
             self._charts(),
             *self._findings(during_training=False),
+            *(tag("p", line) for line in wording.excused(outcome)),
             *(_list(title, lines) for title, lines in wording.sections(outcome)),
             *self._close_ups(),
             *self._table(),

@@ -11,7 +11,8 @@ from initaudit.report.outcome import Comparison, Fix, Outcome, Run
 
 _MOST_CODE_LINES = 20
 _SIZE = re.compile(r"(?:(?<=by )|(?<=std )|(?<=gain ))(\d[\d.]*(?:e[-+]\d+)?)")
-_STRUCTURES = {"graph": "exact graph", "module": "graph from modules", "name": "graph from names"}
+_STRUCTURES = {"module": "graph from modules", "name": "graph from names"}
+STATES = {"mixed": "partly trained", "unknown": "fresh or trained"}
 
 
 def printable(text: str) -> str:
@@ -62,7 +63,7 @@ def unjudged(outcome: Outcome) -> str:
 
 def tally(outcome: Outcome) -> str:
     """Such as "1 error, 2 notes"."""
-    counts = Counter(finding.severity for finding in outcome.result.findings)
+    counts = Counter(finding.severity for finding in (*outcome.result.findings, *outcome.excused))
     parts = [count(counts[level], str(level)) for level in reversed(Severity) if counts[level]]
     known = [f"{outcome.baselined:,} in the baseline"] if outcome.baselined else []
     parts = parts or ["no new findings" if known else "no findings"]
@@ -72,8 +73,14 @@ def tally(outcome: Outcome) -> str:
 def description(outcome: Outcome) -> str:
     """Such as "16 layers, fresh, safetensors, graph from names"."""
     result = outcome.result
-    parts = [count(len(result.layers), "layer"), result.state, result.format]
-    parts.append("graph with unknown ops" if result.unknown_ops else _STRUCTURES[result.structure])
+    parts = [count(len(result.layers), "layer"), STATES.get(result.state, result.state)]
+    exact = (
+        "graph from a run" if result.format in ("live", "torchscript") else "graph from the file"
+    )
+    graph = (
+        "graph with unknown ops" if result.unknown_ops else _STRUCTURES.get(result.structure, exact)
+    )
+    parts += [result.format, graph]
     if result.hollow:
         parts.append("built without memory")
     if result.device:
@@ -88,9 +95,18 @@ def account(outcome: Outcome) -> list[str]:
     shares = outcome.result.account
     total = sum(share.parameters for share in shares) or 1
     return [
-        f"{state.capitalize()}: {count(size, 'parameter')} ({size / total:.1%}) in {some(paths, 6)}"
+        f"{STATES.get(state, state).capitalize()}: {count(size, 'parameter')} "
+        f"({size / total:.1%}) in {some(paths, 6)}"
         for state, size, paths in shares
     ]
+
+
+def excused(outcome: Outcome) -> list[str]:
+    """One line for all notes that were folded, if any were."""
+    notes = ", ".join(f"{x.rule} in {count(len(x.tensors), 'tensor')}" for x in outcome.excused)
+    return [f"Harmless, given the norms or skip connections: {notes}. --verbose says more."] * bool(
+        notes
+    )
 
 
 def summary(run: Run) -> str:

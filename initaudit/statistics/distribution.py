@@ -158,5 +158,7 @@ def distribution(stats: Stats, spectrum: Spectrum | None = None) -> Distribution
 
 def of_parts(parts: Sequence[Stats], spectra: Mapping[int, Spectrum]) -> Distribution:
     """The least ordinary result among a tensor's parts. Zeros in one say nothing of the rest."""
+    if len(parts) == 1:
+        return distribution(parts[0], spectra.get(0))
     found = {distribution(stats, spectra.get(index)) for index, stats in enumerate(parts)}
     return min(found - {Distribution.CONSTANT} or found, key=_ODDEST_FIRST.index)

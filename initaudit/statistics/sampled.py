@@ -9,7 +9,7 @@ import numpy as np
 
 from initaudit.model.dtypes import Array, DType
 from initaudit.model.tensor import Tensor
-from initaudit.statistics.summary import Lines, Matrix, Sample, Stats, sample_of
+from initaudit.statistics.summary import Lines, Matrix, Sample, Stats, samples_of
 from initaudit.statistics.sums import SAMPLE, Part, whole
 
 
@@ -31,7 +31,7 @@ def _moments(data: bytes) -> Stats:
     low, high = float(finite.min()), float(finite.max())
     mean, std = (low, 0.0) if low == high else (float(finite.mean()), float(finite.std()))
     with np.errstate(all="ignore"):
-        return Stats(len(values), *lost, mean, std, low, high, sample_of(values))
+        return Stats(len(values), *lost, mean, std, low, high, samples_of(values[None])[0])
 
 
 def _lines(count: int, length: int, stats: Stats, equal_norms: bool, empty: int) -> Lines:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Sequence
+from functools import reduce
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from initaudit.model.dtypes import FLOAT32, Array
-from initaudit.statistics.sums import PRINTS, Partial, Sketch
+from initaudit.statistics.sums import PRINTS, Partial
 
 #: Rows count as equal if their projections agree to this share of their norm; float32 sums of
 #: equal rows differ by about 1e-6.
@@ -65,7 +66,7 @@ class Matrix(NamedTuple):
     #: Estimates (sum of s^2)^2 / sum of s^4, a lower bound on the effective rank.
     rank_bound: float
     #: Equal for equal matrices, and almost surely for no others.
-    fingerprint: tuple[float, ...]
+    fingerprint: Hashable
 
     @property
     def side(self) -> int:
@@ -112,41 +113,68 @@ class Stats(NamedTuple):
         """Those of the values times a positive factor."""
         sample, matrix = self.sample, self.matrix
         sample = sample._replace(robust_std=factor * sample.robust_std, core=factor * sample.core)
-        matrix = matrix and matrix._replace(fingerprint=(*matrix.fingerprint, factor))
+        matrix = matrix and matrix._replace(fingerprint=(matrix.fingerprint, factor))
         mean, std, low, high = (factor * x for x in (self.mean, self.std, self.low, self.high))
         return Stats(self.size, self.nans, self.infinities, mean, std, low, high, sample, matrix)
 
 
-def _constant_sample(count: int, value: float) -> Sample:
-    return Sample(count, zero_share=float(count > 0 and value == 0))
+def _kurtoses(values: Array, counts: Array, low: Array, high: Array) -> Array:
+    """Of sorted rows. Only so many values from ``low`` to ``high`` count, and the rest are NaN."""
+    units = values - (low / 2 + high / 2)[:, None]
+    units /= np.maximum(high / 2 - low / 2, np.finfo(values.dtype).smallest_subnormal)[:, None]
+    missing = np.isnan(units) if counts.min() < values.shape[1] else np.s_[:0]
+    units[missing] = 0
+    units -= (units.sum(1) / counts).astype(units.dtype)[:, None]
+    units[missing] = 0
+    units *= units
+    return np.asarray(counts * np.vecdot(units, units) / units.sum(1).astype(np.float64) ** 2)
 
 
-def sample_of(sample: Array) -> Sample:
-    values = np.sort(sample[np.isfinite(sample)]).astype(np.float64)
-    count = len(values)
-    if not count or values[0] == values[-1]:
-        return _constant_sample(count, values[0] if count else 0.0)
-    tiny = FLOAT32.smallest_normal
-    below, negative = values.searchsorted((-tiny, 0.0)).tolist()
-    positive, above = values.searchsorted((0.0, tiny), "right").tolist()
-    zeros = positive - negative
-    nonzero = np.concatenate((values[:negative], values[positive:])) if zeros else values
-    robust = (nonzero[3 * len(nonzero) // 4] / 2 - nonzero[len(nonzero) // 4] / 2) / NORMAL_MEDIAN
-    cut = int(len(nonzero) * SHOULDER / 2)
-    core = float(nonzero[-1 - cut]) - float(nonzero[cut])
-    distinct = 1 + np.count_nonzero(values[1:] != values[:-1])
-    values /= max(-values[0], values[-1])
-    squares = np.square(values - values.sum() / count)
-    kurtosis = count * (squares @ squares) / squares.sum() ** 2
-    denormals = above - below - zeros
-    return Sample(
-        count, float(kurtosis), float(robust), zeros / count, denormals / count, int(distinct), core
-    )
+def _counts_below(values: Array, limits: Array) -> Array:
+    """For each limit, a binary search in all sorted rows at once."""
+    size, each = values.shape[1], np.arange(len(values))
+    counts = np.zeros((len(limits), len(values)), int)
+    for power in reversed(range(size.bit_length())):
+        tried = np.minimum(counts + (1 << power), size)
+        counts = np.where(values[each, tried - 1] < limits[:, None], tried, counts)
+    return counts
 
 
-def _copies(prints: Array, tolerance: Array) -> int:
-    close = np.abs(prints[1:] - prints[:-1]) <= tolerance[1:]
-    return int(np.count_nonzero(close.all(1))) if np.count_nonzero(close) else 0
+def samples_of(samples: Array) -> list[Sample]:
+    """One for each row."""
+    values = np.sort(samples)
+    if not np.isfinite(values[:, [0, -1]]).all():
+        values = np.sort(np.where(np.isfinite(values), values, np.nan))
+    tiny, size = FLOAT32.smallest_normal, values.shape[1]
+    limits = np.array([-tiny, 0, np.inf, 0, tiny], values.dtype)
+    limits[3:] = np.nextafter(limits[3:], 1, dtype=values.dtype)
+    below, negative, counts, positive, above = _counts_below(values, limits)
+    zeros, each = positive - negative, np.arange(len(values))
+    nonzero = counts - zeros
+    cut = (nonzero * SHOULDER / 2).astype(int)
+    # These are places among the nonzero values.
+    places = np.array([nonzero // 4, 3 * nonzero // 4, cut, nonzero - 1 - cut])
+    places = (places + zeros * (places >= negative)).clip(0, size - 1)
+    first, third, bottom, top = values[each, places].astype(np.float64)
+    low, high = values[:, 0], values[each, counts - 1]
+    steps = np.bitwise_count(np.packbits(values[:, 1:] > values[:, :-1], 1)).sum(1)
+    with np.errstate(all="ignore"):
+        robust, kurtoses = (
+            (third / 2 - first / 2) / NORMAL_MEDIAN,
+            _kurtoses(values, counts, low, high),
+        )
+        shares = np.array([zeros, above - below - zeros]) / np.maximum(counts, 1)
+        columns = (counts, kurtoses, robust, *shares, 1 + steps, top - bottom)
+    found = map(Sample, *(column.tolist() for column in columns))
+    return [x if x.distinct > 1 else Sample(x.size, zero_share=x.zero_share) for x in found]
+
+
+def _copies(prints: Array) -> Array:
+    """Along the last axis but one, how many lines equal the line before. NaN equals none."""
+    tolerance = SAME_ROW * (np.abs(prints[..., 1:, :]) @ np.ones(PRINTS))
+    gaps = np.abs(np.diff(prints, axis=-2))
+    close = reduce(np.logical_and, (gaps[..., i] <= tolerance for i in range(PRINTS)))
+    return np.asarray(close.sum(-1))
 
 
 def _jumps(squares: Array) -> int:
@@ -160,57 +188,67 @@ def _jumps(squares: Array) -> int:
     return int(found[0] + np.count_nonzero(found[1:] & ~found[:-1]))
 
 
-def _lines(squares: Array, sums: Array, prints: Array) -> Lines:
-    count = len(squares)
-    typical = squares.sum() / count
-    if not typical:
-        return Lines(count, 0.0, 0.0, count, 0, 0, 0)
-    jumps = empty = first_empty = 0
-    if squares.min() * SCALE_JUMP**2 < squares.max():
-        jumps = _jumps(squares)
-        filled = squares > typical * EMPTY_ROW**2
-        squares, sums, prints = squares[filled], sums[filled], prints[filled]
-        empty, first_empty, typical = count - len(squares), int(filled.argmin()), squares.mean()
-    relative = squares / typical - 1
-    order = prints[:, 0].argsort()
-    ordered = prints[order]
-    tolerance = SAME_ROW * np.abs(prints).sum(1, keepdims=True)
-    copies = _copies(ordered, tolerance[order])
-    spread = float(relative @ relative) / max(len(squares) - 1, 1)
-    sum_power = float(sums @ sums / (typical * len(squares)))
-    adjacent = _copies(prints, tolerance) if copies else 0
-    return Lines(count, spread, sum_power, empty, copies, adjacent, jumps, first_empty)
-
-
-def _matrix(sketch: Sketch, scale: float) -> Matrix:
-    row_sums, probes = sketch.row_prints[:, 0], sketch.product[1:]
-    rows = _lines(sketch.row_squares, row_sums, sketch.row_prints[:, 1:])
-    columns = _lines(sketch.column_squares, sketch.product[0], probes[:PRINTS].T)
-    total = float(sketch.row_squares.sum())
-    # Dividing by the same probes' second power cancels most of their noise.
-    fourth = float(np.vdot(probes, probes))
-    bound = (
-        min(total * max(sketch.projected, 0) / fourth, rows.total, columns.total) if fourth else 0.0
-    )
-    fingerprint = (total, scale, *probes[:PRINTS, 0].tolist(), *row_sums[[0, -1]].tolist())
-    return Matrix(rows, columns, bound, fingerprint)
-
-
-def condense(partial: Partial) -> Stats:
-    """The statistics of a part, from the merged sums over all of its rows."""
-    size = partial.finite + partial.nans + partial.infinities
-    mean = partial.mean * partial.scale
-    std = math.sqrt(max(partial.deviations, 0) / max(partial.finite, 1)) * partial.scale
-    constant = partial.low == partial.high
-    if constant:
-        mean, std = partial.low, 0.0
-    with np.errstate(all="ignore"):
-        sample = (
-            _constant_sample(len(partial.sample), mean) if constant else sample_of(partial.sample)
+def _lines(squares: Array, sums: Array, prints: Array) -> list[Lines]:
+    """The first axis is over the matrices."""
+    total = squares.shape[1]
+    filled = squares > squares.mean(1, keepdims=True) * EMPTY_ROW**2
+    counts = filled.sum(1)
+    typical = np.vecdot(squares, filled) / counts
+    relative, sums = (squares / typical[:, None] - 1) * filled, sums * filled
+    spreads = np.vecdot(relative, relative) / np.maximum(counts - 1, 1)
+    prints = prints if filled.all() else np.where(filled[..., None], prints, np.nan)
+    order = prints[..., 0].argsort() + total * np.arange(len(squares))[:, None]
+    copies = _copies(prints.reshape(-1, PRINTS).take(order, 0))
+    uneven = squares.min(1) * SCALE_JUMP**2 < squares.max(1)
+    columns = (counts, spreads, np.vecdot(sums, sums) / (typical * counts), copies, uneven)
+    return [
+        Lines(
+            total,
+            spread,
+            sum_power,
+            total - count,
+            copied,
+            int(_copies(prints[i, filled[i]])) if copied else 0,
+            _jumps(squares[i]) if is_uneven else 0,
+            int(filled[i].argmin()) if is_uneven else 0,
         )
-        matrix = None if partial.sketch is None else _matrix(partial.sketch, partial.scale)
-    counts = (size, partial.nans, partial.infinities)
-    return Stats(*counts, mean, std, partial.low, partial.high, sample, matrix)
+        if count
+        else Lines(total, 0.0, 0.0, total, 0, 0, 0)
+        for i, (count, spread, sum_power, copied, is_uneven) in enumerate(
+            zip(*(column.tolist() for column in columns), strict=True)
+        )
+    ]
+
+
+def _matrices(partials: Sequence[Partial]) -> list[Matrix]:
+    fields: Any = zip(*(partial.sketch or () for partial in partials), strict=True)
+    row_squares, row_prints, column_squares, product, projected = map(np.array, fields)
+    row_sums, probes = row_prints[..., 0], product[:, 1:]
+    rows = _lines(row_squares, row_sums, row_prints[..., 1:])
+    columns = _lines(column_squares, product[:, 0], probes[:, :PRINTS].mT)
+    totals, fourths = row_squares.sum(1), np.vecdot(probes, probes).sum(1)
+    # Dividing by the same probes' second power cancels most of their noise.
+    bounds = np.where(fourths > 0, totals * np.maximum(projected, 0) / fourths, 0.0)
+    bounds = np.minimum(bounds, min(rows[0].total, columns[0].total))
+    scales = [partial.scale for partial in partials]
+    prints = np.column_stack([totals, scales, probes[:, :PRINTS, 0], row_sums[:, [0, -1]]])
+    return [*map(Matrix, rows, columns, bounds.tolist(), map(bytes, prints + 0.0))]
+
+
+def condense(partials: Sequence[Partial]) -> list[Stats]:
+    """The statistics of like parts, each from the merged sums over all of its rows."""
+    with np.errstate(all="ignore"):
+        samples = samples_of(np.array([partial.sample for partial in partials]))
+        matrices = _matrices(partials) if partials[0].sketch else [None] * len(partials)
+    found = []
+    for partial, sample, matrix in zip(partials, samples, matrices, strict=True):
+        finite, nans, infinities, low, high, mean, deviations, scale, values, _ = partial
+        mean, std = mean * scale, math.sqrt(max(deviations, 0) / max(finite, 1)) * scale
+        if low == high:
+            mean, std, sample = low, 0.0, Sample(len(values), zero_share=float(low == 0))
+        size = finite + nans + infinities
+        found.append(Stats(size, nans, infinities, mean, std, low, high, sample, matrix))
+    return found
 
 
 def combine(parts: Sequence[Stats]) -> Stats:

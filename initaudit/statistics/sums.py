@@ -4,14 +4,14 @@ The arithmetic uses only what NumPy arrays and torch tensors share, so it runs w
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from initaudit.model.dtypes import Array
-from initaudit.model.tensor import Tensor
+from initaudit.model.tensor import ArrayTensor, Tensor
 
 #: Values kept from the start of each part, for the shape of its distribution.
 SAMPLE = 8192
@@ -83,10 +83,20 @@ def _signs(columns: int, probes: int) -> Array:
     return signs
 
 
-class _Accumulator:
-    """Takes the blocks of one part. Nothing leaves the device before ``finish``."""
+def _extremes(blocks: Any) -> tuple[Array, Array]:
+    least, most = (
+        (blocks.min, blocks.max) if isinstance(blocks, np.ndarray) else (blocks.amin, blocks.amax)
+    )
+    return least((1, 2)), most((1, 2))
 
-    def __init__(self, tensor: Tensor, part: Part, scale: float | None) -> None:
+
+class _Accumulator:
+    """Takes the blocks of one part, of several like tensors at once: (tensors, rows, columns).
+
+    Nothing leaves the device before ``finish``. With a ``scale`` it takes one tensor, carefully.
+    """
+
+    def __init__(self, tensor: Tensor, part: Part, scale: float | None = None) -> None:
         self.tensor, self.part, self.scale = tensor, part, scale
         self.count = self.nans = self.infinities = 0
         self.extremes: list[Array] = []
@@ -104,72 +114,82 @@ class _Accumulator:
             self.signs = signs if scale is not None else tensor.to_device(signs)
             self.ones = self.signs[:, 0] * 1  # a contiguous copy, which BLAS reads faster
 
-    def add(self, block: Array) -> None:
+    def add(self, whole_rows: Array) -> None:
+        blocks = whole_rows[..., self.part.columns.start : self.part.columns.stop]
+        count, rows, columns = blocks.shape
         if self.count < SAMPLE:
-            self.samples.append(block[: -(-(SAMPLE - self.count) // block.shape[1])] * 1)
-        self.count += block.shape[0] * block.shape[1]
+            first = blocks[:, : -(-(SAMPLE - self.count) // columns)] * 1
+            self.samples.append(first.reshape(count, -1))
+        self.count += rows * columns
         if self.scale is None:
-            self.extremes += (block.min(), block.max())
+            self.extremes += _extremes(blocks)
         else:
-            block = self._tame(block, self.scale)
+            blocks = self._tame(blocks, self.scale)
         if self.part.width > 1:
-            self._add_rows(block)
+            self._add_rows(blocks)
         elif self.scale is None:
-            flat = block.reshape(-1)
-            self.sums.append((len(flat), flat.sum(), flat @ flat))
+            self.sums.append((rows, blocks.sum((1, 2)), (blocks.mT @ blocks)[:, 0, 0]))
 
-    def _add_rows(self, block: Array) -> None:
-        projected = block @ self.signs
-        self.row_prints.append(projected[:, : 1 + PRINTS] * 1)
-        projected[:, 0] = 1
-        self.product = self.product + projected.T @ block
-        squares = block * block
+    def _add_rows(self, blocks: Array) -> None:
+        projected = blocks @ self.signs
+        self.row_prints.append(projected[..., : 1 + PRINTS] * 1)
+        projected[..., 0] = 1
+        self.product = self.product + projected.mT @ blocks
+        squares = blocks * blocks
         self.row_squares.append(squares @ self.ones)
-        self.column_squares = self.column_squares + (projected[:, 0] * 1) @ squares
+        self.column_squares = self.column_squares + (projected[0, :, 0] * 1) @ squares
 
-    def _tame(self, block: Array, scale: float) -> Array:
+    def _tame(self, blocks: Array, scale: float) -> Array:
         """The careful path: float64, scaled, centred sums, and zeros for what is not finite."""
-        values = self.tensor.to_host(block).astype(np.float64)
+        values = self.tensor.to_host(blocks).astype(np.float64)
         finite = np.isfinite(values)
-        kept = values[finite]
+        kept = values[finite][None]
         nans = int(np.isnan(values).sum())
         self.nans += nans
         self.infinities += values.size - kept.size - nans
         if kept.size:
-            self.extremes += (kept.min(), kept.max())
+            self.extremes += (kept.min(1), kept.max(1))
             kept /= scale
-            self.sums.append((kept.size, kept.sum(), np.square(kept - kept.mean()).sum()))
+            self.sums.append((kept.size, kept.sum(1), np.square(kept - kept.mean()).sum(1)))
         return np.where(finite, values / scale, 0)
 
-    def finish(self) -> Partial:
-        host = self.tensor.to_host if self.scale is None else np.asarray
-        sample = np.concatenate([self.tensor.to_host(s).reshape(-1) for s in self.samples])[:SAMPLE]
-        extremes = [float(value) for value in self.extremes] or [0.0]
-        pieces = [(count, float(total), float(squares)) for count, total, squares in self.sums]
-        sketch = None
+    def _host(self, arrays: Sequence[Array], join: Any = np.hstack) -> Array:
+        fetched = arrays if self.scale else [*map(self.tensor.to_host, arrays)]
+        return np.asarray(join(fetched), np.float64)
+
+    def _sketches(self) -> list[Any]:
+        """The fields of a ``Sketch``, with a first axis over the tensors."""
+        product = self._host([self.product])
+        signs = _signs(*product.shape[:0:-1])
+        projected = np.vecdot(product[:, 1:], signs.T[1:]).sum(1)
+        lines = map(self._host, (self.row_squares, self.row_prints, [self.column_squares]))
+        return [*lines, product, projected]
+
+    def finish(self) -> list[Partial]:
+        first, *more = map(self.tensor.to_host, self.samples)
+        samples = (np.hstack([first, *more]) if more else first)[:, :SAMPLE]
+        extremes = self._host(self.extremes, np.stack) if self.extremes else np.zeros((1, 1))
+        pieces = [(n, self._host([total]), self._host([rest])) for n, total, rest in self.sums]
+        sketches: Sequence[Sketch | None] = [None] * len(samples)
         if self.part.width > 1:
-            product = np.asarray(host(self.product), np.float64)
-            signs = _signs(*product.shape[::-1])
-            sketch = Sketch(
-                np.concatenate([host(rows) for rows in self.row_squares], dtype=np.float64),
-                np.concatenate([host(rows) for rows in self.row_prints], dtype=np.float64),
-                np.asarray(host(self.column_squares), np.float64),
-                product,
-                float((product[1:] * signs.T[1:]).sum()),
-            )
+            row_squares, row_prints, *_ = fields = self._sketches()
+            sketches = [*map(Sketch, *fields)]
             if self.scale is None:
-                total, squares = sketch.row_prints[:, 0].sum(), sketch.row_squares.sum()
-                pieces = [(self.count, float(total), float(squares))]
+                pieces = [(self.count, row_prints[..., 0].sum(1), row_squares.sum(1))]
         if self.scale is None:
             pieces = [(n, total, squares - total * total / n) for n, total, squares in pieces]
-        finite, mean, deviations = _pool([(n, total / n, rest) for n, total, rest in pieces])
-        low = math.nan if any(map(math.isnan, extremes)) else min(extremes)
-        high = max(extremes)
-        counts = (finite, self.nans, self.infinities)
-        return Partial(*counts, low, high, mean, deviations, self.scale or 1.0, sample, sketch)
+        finite, *pooled = _pool([(n, total / n, rest) for n, total, rest in pieces])
+        figures = np.vstack([extremes.min(0), extremes.max(0), *pooled]).T.tolist()
+        counts, scale = (finite, self.nans, self.infinities), self.scale or 1.0
+        return [
+            Partial(*counts, low, high, mean, deviations, scale, sample, sketch)
+            for (low, high, mean, deviations), sample, sketch in zip(
+                figures, samples, sketches, strict=True
+            )
+        ]
 
 
-def _pool(pieces: Sequence[tuple[int, float, float]]) -> tuple[int, float, float]:
+def _pool(pieces: Sequence[tuple[int, Any, Any]]) -> tuple[int, Any, Any]:
     """Combine (count, mean, sum of squared deviations), as in Chan et al. 1979."""
     if len(pieces) == 1:
         return pieces[0]
@@ -186,10 +206,9 @@ def _pass(
     accumulators = [_Accumulator(tensor, part, scale) for part in parts]
     size = max(tensor.chunk_size // width, 1) * width
     for chunk in tensor.chunks(rows.start * width, rows.stop * width, size):
-        block = chunk.reshape(-1, width)
-        for accumulator, part in zip(accumulators, parts, strict=True):
-            accumulator.add(block[:, part.columns.start : part.columns.stop])
-    return [accumulator.finish() for accumulator in accumulators]
+        for accumulator in accumulators:
+            accumulator.add(chunk.reshape(1, -1, width))
+    return [accumulator.finish()[0] for accumulator in accumulators]
 
 
 def _trustworthy(partial: Partial) -> bool:
@@ -202,17 +221,36 @@ def _trustworthy(partial: Partial) -> bool:
     )
 
 
+def _checked(partial: Partial, tensor: Tensor, part: Part, rows: range) -> Partial:
+    """The sums as they are or, where float32 has lost them, taken again with care."""
+    if _trustworthy(partial):
+        return partial
+    if not math.isfinite(partial.low) or not math.isfinite(partial.high):
+        (partial,) = _pass(tensor, [part], rows, 1.0)
+    return _pass(tensor, [part], rows, max(-partial.low, partial.high) or 1.0)[0]
+
+
 def take(tensor: Tensor, parts: Sequence[Part], rows: range) -> list[Partial]:
     """Read the given rows, which must not be empty, for parts that lie side by side."""
     with np.errstate(all="ignore"), tensor.exact_arithmetic():
-        partials = _pass(tensor, parts, rows)
-        for index, partial in enumerate(partials):
-            if not _trustworthy(partial):
-                if not math.isfinite(partial.low) or not math.isfinite(partial.high):
-                    (partial,) = _pass(tensor, [parts[index]], rows, 1.0)
-                scale = max(-partial.low, partial.high) or 1.0
-                (partials[index],) = _pass(tensor, [parts[index]], rows, scale)
-    return partials
+        pairs = zip(_pass(tensor, parts, rows), parts, strict=True)
+        return [_checked(partial, tensor, part, rows) for partial, part in pairs]
+
+
+def take_together(tensors: Sequence[Tensor], parts: Sequence[Part]) -> Iterator[list[Partial]]:
+    """For each part, the sums of each of these small tensors, which have one ``batch_key``."""
+    stack = tensors[0].stack(tensors).reshape(len(tensors), -1, parts[0].width)
+    on_host = ArrayTensor(stack, tensors[0].dtype)
+    for part in parts:
+        with np.errstate(all="ignore"):
+            accumulator = _Accumulator(on_host, part)
+            accumulator.add(stack[:, part.rows.start : part.rows.stop])
+            partials = accumulator.finish()
+            for index, partial in enumerate(partials):
+                if not _trustworthy(partial):
+                    alone = ArrayTensor(stack[index], on_host.dtype)
+                    partials[index] = _checked(partial, alone, part, part.rows)
+        yield partials
 
 
 def merge(partials: Sequence[Partial]) -> Partial:

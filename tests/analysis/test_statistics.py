@@ -116,7 +116,7 @@ def test_partials_of_several_ranks_merge_to_the_whole():
     values[:30] *= 1e-12
     tensor = ArrayTensor(values)
     parts = [Part(50, range(90), range(50))]
-    merged = condense(merge([take(tensor, parts, rows)[0] for rows in (range(30), range(30, 90))]))
+    (merged,) = condense([merge([take(tensor, parts, x)[0] for x in (range(30), range(30, 90))])])
     assert_moments(merged, values)
     assert merged.matrix.rank_bound == pytest.approx(stats_of(values).matrix.rank_bound, rel=1e-4)
     assert merged.matrix.rows.empty == 30
@@ -143,3 +143,14 @@ def test_scaled_statistics_equal_those_of_the_scaled_values():
     assert derived.sample == pytest.approx(measured.sample)
     assert derived.matrix.rows == pytest.approx(measured.matrix.rows)
     assert derived.matrix.rank_bound == pytest.approx(measured.matrix.rank_bound)
+
+
+@pytest.mark.parametrize("width", [1, 24])
+def test_a_batch_gives_each_tensor_the_statistics_that_it_has_alone(monkeypatch, width):
+    values = np.random.default_rng(0).standard_normal((9, 40, 24), np.float32)
+    values[1], values[2, 5, 5], values[3, 7:20], values[4, 9:12] = 0, np.nan, 0, values[4, 8]
+    values[5], values[6], values[7] = 1e-20 * values[5], 1e4 + values[6], values[7] > 0
+    requests = [Request(x, (whole(x, width),)) for x in map(ArrayTensor, values)]
+    together = scan(requests)
+    monkeypatch.setattr("initaudit.statistics.scan.BATCHED_SIZE", 0)
+    assert together == scan(requests)

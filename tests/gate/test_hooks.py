@@ -42,7 +42,9 @@ def test_the_action_takes_any_file_name_as_a_name(folder):
 
 
 def test_the_default_paths_pass_over_our_own_example(folder, monkeypatch):
-    shutil.copytree(ROOT / "examples", "project/tools/initaudit/examples")
+    for part in ("examples", "initaudit/model"):
+        shutil.copytree(ROOT / part, f"project/tools/checker/{part}")
+    shutil.copy(ROOT / "action.yml", "project/tools/checker")
     shutil.copy("he.safetensors", "project")
     monkeypatch.chdir("project")
     assert run_action({}).returncode == 0

@@ -74,7 +74,7 @@ def test_the_suggested_setting_mends_a_config(cli):
 def test_a_diffusion_transformer_is_traced_from_its_config(cli):
     settings = {"_class_name": "FluxTransformer2DModel", "num_layers": 1, "num_single_layers": 1}
     settings |= {"num_attention_heads": 48}
-    assert "exact graph, built without memory" in cli(config(settings)).out
+    assert "graph from a run, built without memory" in cli(config(settings)).out
 
 
 def test_a_config_can_be_swept_and_probed(cli):

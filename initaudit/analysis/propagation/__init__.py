@@ -59,7 +59,7 @@ class Flow:
         uses, places = placement.uses, placement.places
         for index, (op, inputs, *_) in enumerate(topology.nodes):
             operands, varies = [self.steps[i].moments for i in inputs], not topology.static[index]
-            for slot, source in enumerate(uses.attentions.get(index, ())):
+            for slot, source in enumerate(placement.attentions.get(index, ())):
                 if source is not None and len(places[source].parts) > 1:
                     name = places[source].name
                     fused, own = values(name, ""), values(name, ATTENTION_SLOTS[slot])
@@ -70,7 +70,7 @@ class Flow:
                 step = transfer(op, Operands(operands, uses.fans.get(index), varies))
             if varies and index in measured:
                 step = _observe(step, measured[index], op, operands)
-            moments, layer = step.moments.clipped(), uses.layer_at.get(index)
+            moments, layer = step.moments.clipped(), placement.layer_at.get(index)
             is_table = layer is not None and places[layer].kind is Kind.EMBEDDING
             if is_table and not isinstance(op, ops.Embedding):  # it is added whole, row by position
                 moments = Moments(moments.mean, 0.0, moments.fixed + moments.signal)

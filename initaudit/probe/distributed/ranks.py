@@ -202,6 +202,6 @@ class Ranks:
         by_rank = dict(zip(self._members, answers, strict=True))
         found = [by_rank[rank] for rank, _ in slabs]
         return [
-            condense(merge([partials[part] for partials in found if part in partials]))
+            condense([merge([partials[part] for partials in found if part in partials])])[0]
             for part in request.parts
         ]
