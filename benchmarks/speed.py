@@ -1,6 +1,6 @@
 """Times whole processes, and prints ratios from that one run.
 
-python -m benchmarks.speed FOLDER [baselines] [experts] [scaling] [fix] [features]
+python -m benchmarks.speed FOLDER [baselines] [experts] [scaling] [fix] [features] [builds]
 
 FOLDER takes about 12 GB of inputs, which are made once. WeightWatcher is timed if installed.
 """
@@ -29,7 +29,17 @@ LIMIT = 90
 HOOK = """repos:
   - repo: local
     hooks:
-      - {id: initaudit, name: initaudit, language: system, entry: '%s --skip-non-models'}
+      - {id: initaudit, name: initaudit, language: system, entry: '%s --skip-non-models'%s}
+"""
+#: Both start far too large, so that blame and repair have work to do.
+NETS = """from functools import partial
+from transformers import LlamaConfig, LlamaForCausalLM
+
+def llama(width, depth):
+    sizes = dict(hidden_size=width, intermediate_size=3 * width, num_hidden_layers=depth)
+    return LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=4, initializer_range=0.5))
+
+small, large = partial(llama, 64, depth=2), partial(llama, 512, depth=24)
 """
 
 
@@ -90,7 +100,11 @@ def baselines() -> str:
 
 def experts() -> str:
     rows = []
-    for path in ("18432-experts.safetensors", "49968-experts.safetensors"):
+    for path in (
+        "18432-experts.safetensors",
+        "18432-faulty.safetensors",
+        "49968-experts.safetensors",
+    ):
         own, loop = (
             cost(INITAUDIT, path),
             cost(sys.executable, f"{HERE}/speed_baselines.py", "std", path),
@@ -129,8 +143,8 @@ def fix() -> str:
     )
 
 
-def _through_hook(path: str, flags: str) -> Cost:
-    Path("hook.yaml").write_text(HOOK % f"{INITAUDIT} {flags}")
+def _through_hook(path: str, flags: str, more: str = "") -> Cost:
+    Path("hook.yaml").write_text(HOOK % (f"{INITAUDIT} {flags}", more))
     file = next(iter(Path(path).glob("*.distcp")), path)
     return cost(sys.executable, "-m", "pre_commit", "run", "-c", "hook.yaml", "--files", str(file))
 
@@ -174,7 +188,39 @@ def features() -> str:
     return f"{table}\n\n1.0 is {units[0]:.2f} s for the small model, {units[1]:.2f} s for the large"
 
 
-SECTIONS = {section.__name__: section for section in (baselines, experts, scaling, fix, features)}
+def builds() -> str:
+    """Each time is over that of a process which builds the model, and runs it once."""
+    Path("nets.py").write_text(NETS)
+    subprocess.run(["git", "init", "-q"], check=True)
+    rows = []
+    for name in ("small", "large"):
+        Path("declared.toml").write_text(f'models = ["nets:{name}"]')
+        api, code = f"import initaudit, nets; initaudit.%s(nets.{name}%s)", f"--model=nets:{name}"
+        plain = python(f"import nets, torch; nets.{name}()(torch.ones(2, 16).long())")
+        hook = "--declared-models --config declared.toml", ", pass_filenames: false"
+        costs = (
+            cost(INITAUDIT, code),
+            python(api % ("audit", "")),
+            _through_hook("nets.py", *hook),
+            cost(INITAUDIT, code, "--dry-run"),
+            python(api % ("reinitialize", "()")),
+            cost(INITAUDIT, code, "--sweep", "depth=2,4,8"),
+        )
+        rows.append((name, plain.seconds, *(one.seconds / plain.seconds for one in costs)))
+    headers = (
+        "Model",
+        "Plain, s",
+        "Command",
+        "API",
+        "Hook",
+        "--dry-run",
+        "reinitialize",
+        "--sweep",
+    )
+    return tabulate(rows, headers, "github", ".1f")
+
+
+SECTIONS = {x.__name__: x for x in (baselines, experts, scaling, fix, features, builds)}
 
 if __name__ == "__main__":
     subprocess.run([sys.executable, f"{HERE}/speed_inputs.py", sys.argv[1]], check=True)

@@ -88,7 +88,7 @@ def _many_tensors(count: int) -> Maker:
     return save
 
 
-def _mixture(experts: int, width: int) -> Maker:
+def _mixture(experts: int, width: int, fault: float = 1.0) -> Maker:
     """Under the names of Qwen3's mixtures of experts."""
 
     def save(path: Path) -> None:
@@ -102,6 +102,7 @@ def _mixture(experts: int, width: int) -> Maker:
                 shapes |= {f"{expert}.{x}_proj": (width // 2, width) for x in ("gate", "up")}
                 shapes[f"{expert}.down_proj"] = (width, width // 2)
         tensors = {name: 0.02 * torch.randn(shape) for name, shape in shapes.items()}
+        tensors["model.layers.7.mlp.experts.77.up_proj"][0, 0] *= fault
         tensors |= {name: torch.ones(width) for name in gains}
         save_file({f"{name}.weight": x.bfloat16() for name, x in tensors.items()}, path)
 
@@ -171,6 +172,7 @@ MAKERS: dict[str, Maker] = {
     "5000-tensors.safetensors": _many_tensors(5_000),
     "50000-tensors.safetensors": _many_tensors(50_000),
     "18432-experts.safetensors": _mixture(128, 128),
+    "18432-faulty.safetensors": _mixture(128, 128, torch.nan),
     "49968-experts.safetensors": _mixture(347, 64),
     "200mb-tensor.safetensors": _one_tensor(6_400),
     "2gb-tensor.safetensors": _one_tensor(64_000),

@@ -81,13 +81,19 @@ def _under(facts: Facts, finding: Finding, guess: Guess, others: list[Finding]) 
     )
 
 
+def _is_certain(facts: Facts, finding: Finding) -> bool:
+    """NaN is a fault under any reading of the graph, which saves analysing the others."""
+    found = [*map(facts.stats.get, finding.tensors)]
+    return bool(found) and all(stats and stats.nans for stats in found)
+
+
 def weigh(facts: Facts, findings: list[Finding], rerun: Rerun) -> list[Finding]:
     """The findings, with those that rest on a guess softened and marked."""
-    rules = {finding.rule for finding in findings if finding.severity > Severity.NOTE}
+    rules = {x.rule for x in findings if x.severity > Severity.NOTE and not _is_certain(facts, x)}
     for guess in Guess if rules else ():
         if guess in facts.guesses.made and could_be_otherwise(facts, guess):
             others = list(rerun(guess, rules))
-            findings = [_under(facts, finding, guess, others) for finding in findings]
+            findings = [_under(facts, x, guess, others) if x.rule in rules else x for x in findings]
     findings = [
         x._replace(unfixable=x.unfixable or _MAY_BE_BRANCHES) if _enlarges_branches(facts, x) else x
         for x in findings

@@ -48,7 +48,9 @@ def test_xavier_on_three_plain_layers_is_named_in_full():
 def test_the_expected_std_is_that_of_the_scheme_that_was_accepted():
     model = nn.Sequential(nn.Conv2d(3, 64, 7, bias=False), nn.ReLU(), nn.Conv2d(64, 8, 1))
     nn.init.kaiming_normal_(model[0].weight, mode="fan_out")
-    assert initaudit.audit(model).layers[0].expected_std == pytest.approx((2 / 64 / 49) ** 0.5, 1e-3)
+    assert initaudit.audit(model).layers[0].expected_std == pytest.approx(
+        (2 / 64 / 49) ** 0.5, 1e-3
+    )
 
 
 def test_a_partly_trained_model_is_described_plainly():
