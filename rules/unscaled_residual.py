@@ -42,8 +42,8 @@ Zhang et al. 2019, Fixup Initialization; Radford et al. 2019.
 from initaudit.analysis.facts import Facts
 from initaudit.analysis.healthy import healthy_std
 from initaudit.analysis.layers import Layer, Role
-from initaudit.analysis.schemes import expected_std
-from initaudit.diagnosis.suspects import Cause
+from initaudit.analysis.schemes import expected_std, near
+from initaudit.diagnosis.suspects import USUAL, Cause
 from initaudit.lint.remedies import rescale_to_health
 from initaudit.lint.rule import WARNING, Audit, Outcomes, count, span
 
@@ -63,6 +63,16 @@ def _drowns_skip(facts: Facts, total: int, oversize: float) -> bool:
     return facts.flow[facts.topology.branches[total]].rms > min(1, oversize * skip)
 
 
+def _drawn_alike(audit: Audit, layers: list[Layer]) -> list[Layer]:
+    """These, and the other layers in branches that the same std makes too large, if less so."""
+    named, stds = set(layers), {float(f"{x.stats.std:.2g}") for x in layers}
+    inside = (x for x in audit.layers() if x.ahead.bypassed and x not in named)
+    large = (x for x in inside if x.stats.std > USUAL * healthy_std(audit.facts, x) > 0)
+    return layers + [
+        x for x in large if any(near(x.stats.std, s, x.stats.size, 0.05) for s in stds)
+    ]
+
+
 def check(audit: Audit) -> Outcomes:
     facts, named = audit.facts, set()
     for fault in audit.faults(Cause.BRANCH_ENDS):
@@ -80,6 +90,5 @@ def check(audit: Audit) -> Outcomes:
         message = f"The std is {span(x.stats.std for x in layers)} in {count(layers, 'layer')} "
         message += f"within a residual branch, where {span(map(expected_std, layers))} at most is "
         message += "expected. The branch drowns what the skip connection carries."
-        yield audit.finding(
-            WARNING, layers, message, [rescale_to_health(facts, layer) for layer in layers]
-        )
+        repairs = [rescale_to_health(facts, layer) for layer in _drawn_alike(audit, layers)]
+        yield audit.finding(WARNING, layers, message, repairs)

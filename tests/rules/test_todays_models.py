@@ -156,3 +156,8 @@ def test_a_tiny_part_is_brought_to_the_size_of_its_peers():
 def test_positions_keep_up_with_patches_that_grow():
     weights = repaired_vit("all at 0.0001")
     assert weights["vit.embeddings.position_embeddings"].std().item() == pytest.approx(0.5, 0.1)
+
+
+def test_layers_that_were_drawn_with_an_oversized_one_are_repaired_with_it():
+    weights = repaired_vit("all at 0.4")
+    assert weights["vit.layers.0.attention.o_proj.weight"].std() < 0.05
