@@ -124,9 +124,8 @@ def _likeness(stats: Mapping[str, Stats], name: str, other: str) -> tuple[int, i
     own, theirs = stats[name], stats[other]
     ratio = math.log2(own.std or FLOAT64.smallest) - math.log2(theirs.std or FLOAT64.smallest)
     shift = abs(own.mean / 2 - theirs.mean / 2) / (max(own.std, theirs.std) or own.rms or 1.0)
-    return round(2 * ratio), round(
-        math.log2(min(max(shift * math.sqrt(own.size) / SIGMAS, 1), FLOAT64.largest))
-    )
+    beyond_chance = min(max(shift * math.sqrt(own.size) / SIGMAS, 1), FLOAT64.largest)
+    return round(2 * ratio), round(math.log2(beyond_chance))
 
 
 def _with_state(model: Model, layer: Weights, state: State) -> Layer:

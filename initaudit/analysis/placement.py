@@ -1,7 +1,7 @@
 """Gives each weight its place: its role, the activation that it feeds, and its parts."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields
 from itertools import pairwise
 
@@ -82,7 +82,7 @@ class Placement:
         """``source`` says where the graph came from. ``twins`` share a tensor's place in it."""
         self.topology, self.uses = topology, Uses(topology, tensors)
         self.tensors, self._hints, self._source = tensors, hints, source
-        self.adapters = named_adapters(tensors)
+        self.twins, self.adapters = twins, named_adapters(tensors)
         named = {name for adapter in self.adapters for name in adapter.tensors}
         found = filter(None, map(self._adapter, range(len(self.uses.layers))))
         self.adapters += [adapter for adapter in found if named.isdisjoint(adapter.factors)]
@@ -90,10 +90,10 @@ class Placement:
         self.adapting = {name for adapter in self.adapters for name in adapter.tensors}
         self.places: list[Place] = []
         positions = []
-        for index, use in enumerate([*self.uses.layers, *self._unused(twins)]):
+        for index, use in enumerate([*self.uses.layers, *self._unused()]):
             positions.append(len(self.places))
             self.places.append(place := self._place(index, use))
-            self.places += self._twins(place, twins) if use.node is not None else ()
+            self.places += self._twins(place) if use.node is not None else ()
         #: By node: the place that it applies, and those that make an attention's operands.
         self.layer_at = {node: positions[index] for node, index in self.uses.layer_at.items()}
         self.attentions = {
@@ -108,18 +108,20 @@ class Placement:
                     vector._replace(partner=partners[index]) if partners else vector
                 )
 
-    def _twins(self, place: Place, twins: Mapping[str, Sequence[str]]) -> Iterator[Place]:
+    def with_twins(self, names: Iterable[str]) -> set[str]:
+        """Tensors of the graph, and those that they stand for."""
+        return {each for name in names for each in (name, *self.twins.get(name, ()))}
+
+    def _twins(self, place: Place) -> Iterator[Place]:
         own = {field.name: getattr(place, field.name) for field in fields(place)}
-        for name, *biases in zip(*(twins.get(x, ()) for x in (place.name, *place.biases))):  # noqa: B905
+        for name, *biases in zip(*(self.twins.get(x, ()) for x in (place.name, *place.biases))):  # noqa: B905
             own.update(name=name, tensor=self.tensors[name], biases=tuple(biases))
             yield Place(**own)
 
-    def _unused(self, twins: Mapping[str, Sequence[str]]) -> Iterator[Use]:
+    def _unused(self) -> Iterator[Use]:
         """Weights that no op uses: an idle head, an expert that no token chose, a frozen copy."""
         stored = (node.op for node in self.topology.nodes if isinstance(node.op, ops.Stored))
-        used = {
-            self.tensors[x].identity for op in stored for x in (op.name, *twins.get(op.name, ()))
-        }
+        used = {self.tensors[x].identity for x in self.with_twins(op.name for op in stored)}
         for name, tensor in self.tensors.items():
             is_weight = name.endswith("weight") or name in self.adapting
             is_weight = is_weight and len(tensor.shape) > 1 and tensor.size > 0

@@ -68,7 +68,8 @@ def _awake(facts: Facts, zeros: set[str]) -> set[str]:
             op, inputs, *_ = nodes[index]
             operands = [nonzero[i] for i in inputs]
             reached.update(i for slot, i in enumerate(inputs) if _passes(op, operands, slot))
-    return {op.name for i in reached if isinstance(op := nodes[i].op, ops.Stored)}
+    applied = (nodes[index].op for index in reached)
+    return facts.placement.with_twins(op.name for op in applied if isinstance(op, ops.Stored))
 
 
 def never_trained(facts: Facts) -> set[str]:

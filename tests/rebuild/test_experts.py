@@ -39,6 +39,9 @@ FAULTS = {
     "cloned": lambda w: w[f"{ODD}.up_proj.weight"].copy_(
         w["layers.0.mlp.experts.9.up_proj.weight"]
     ),
+    "zero ends": lambda weights: [x.zero_() for name, x in weights.items() if "down_" in name],
+    "all zeros": lambda weights: [x.zero_() for name, x in weights.items() if "experts" in name],
+    "all tiny": lambda weights: [x.mul_(1e-3) for name, x in weights.items() if "experts" in name],
     "all large": lambda weights: [x.mul_(300) for name, x in weights.items() if "experts" in name],
 }
 
@@ -53,7 +56,14 @@ def test_folding_changes_no_finding(tmp_path, monkeypatch, fault, biased):
     whole = initaudit.audit(path)
     found, expected = ([(*x[:2], {*x.tensors}) for x in one.findings] for one in (folded, whole))
     assert found == expected
-    assert folded.ok == (fault == "none")
+    assert folded.ok == (fault in ("none", "zero ends"))
     roles, expected = ({x.name: x[1:7] for x in one.layers} for one in (folded, whole))
     assert roles == expected
     assert folded.layers[-1].predicted_rms == pytest.approx(whole.layers[-1].predicted_rms, 0.05)
+
+
+@pytest.mark.parametrize("fault", ["huge", "all large", "all tiny"])
+def test_each_folded_expert_is_repaired(cli, folder, fault):
+    FAULTS[fault](weights := mixture())
+    save_file(weights, "experts.safetensors")
+    assert cli("experts.safetensors", "--fix", "--activation", "silu").status == 0
