@@ -8,7 +8,6 @@ from initaudit.model.dtypes import Array
 from initaudit.model.tensor import Tensor
 from initaudit.statistics.spectrum import Spectrum
 from initaudit.statistics.summary import Lines, Matrix, Stats
-from initaudit.statistics.sums import probes
 
 #: Standard errors that a test allows; with thousands of tests per model, four is too few.
 SIGMAS = 5.0
@@ -92,8 +91,7 @@ def irregularity(stats: Stats) -> float:
     kurtosis = min(stats.sample.kurtosis, 3.2 / max(density, 0.01))
     expected = n * m / (n + m + kurtosis - 2)
     # The sketch's own noise, and that of the draw.
-    noise = 2.1 / min(probes(rows.total, columns.total), 7)
-    error = math.sqrt(noise * min(n, m) / max(n, m) / expected + 2 / (n * m) + 1e-5)
+    error = math.sqrt(0.3 * min(n, m) / max(n, m) / expected + 2 / (n * m) + 1e-5)
     sums = [
         math.log(max(x.sum_power, 1e-9)) / math.sqrt(2 / x.total + 1e-4) for x in (rows, columns)
     ]

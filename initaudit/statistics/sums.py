@@ -69,11 +69,6 @@ class Partial(NamedTuple):
     sketch: Sketch | None
 
 
-def probes(rows: int, columns: int) -> int:
-    """The columns of random signs. The estimate's error falls with the rank, and they cost time."""
-    return PRINTS if min(rows, columns) >= 2048 else 7 if rows * columns >= 1 << 18 else 15
-
-
 @lru_cache(maxsize=32)
 def _signs(columns: int, probes: int) -> Array:
     """Seedless signs from the SplitMix64 mixer: alike on every machine, and free to import."""
@@ -112,7 +107,8 @@ class _Accumulator:
         self.column_squares: Any = 0.0
         self.product: Any = 0.0
         if part.width > 1:
-            signs = _signs(len(part.columns), 1 + probes(len(part.rows), len(part.columns)))
+            # The estimate's error falls with the rank, so a large matrix needs fewer probes.
+            signs = _signs(len(part.columns), 8 if part.size >= 1 << 18 else 16)
             wide = scale is not None or tensor.dtype.itemsize == 8
             signs = signs.astype(np.float64) if wide else signs
             self.signs = signs if scale is not None else tensor.to_device(signs)
