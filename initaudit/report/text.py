@@ -61,9 +61,9 @@ def _model(outcome: Outcome, look: Look, alone: bool) -> list[str]:
         f"{wording.tally(outcome)} ({wording.description(outcome)})"
     )
     blocks.append("\n".join(look.wrap(line, "    ") for line in wording.account(outcome)))
-    blocks += [_finding(finding, look) for finding in result.findings]
     if alone or not result.ok:
         blocks += map(look.wrap, wording.excused(outcome))
+    blocks += [_finding(finding, look) for finding in result.findings]
     if look.layers == "all" or (look.layers == "auto" and (alone or not result.ok)):
         blocks.append("\n".join(depth_plot.draw(result)))
         blocks.append(layer_table.draw(result, fold=look.layers != "all"))
