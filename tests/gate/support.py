@@ -78,7 +78,8 @@ def outcome(layers, blamed=(), path="model.pt", severity=Severity.WARNING):
     details = dict.fromkeys(blamed, Detail((1, 5, 9, 4, 1), -0.4, 0.4, (2.0, 1.2, 0.1)))
     guesses = [GuessSummary("layers feed ReLU", "--activation", list(blamed))]
     found = ([finding] * bool(blamed), skipped, [path], Settings(), guesses)
-    result = Result(path, "torch", "fresh", "graph", layers, *found, details=details)
+    stream = [(one.signal, one.gradient) for one in layers]
+    result = Result(path, "torch", "fresh", "graph", layers, stream, *found, details=details)
     return Outcome(result, path)
 
 
