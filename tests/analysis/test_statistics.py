@@ -17,6 +17,15 @@ from tests.helpers import check
 quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
 
 
+@pytest.fixture(autouse=True, scope="module", params=["in batches", "in chunks"])
+def each_way(request):
+    """These tensors are small, so they would never take the way of large ones."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "in chunks":
+            patch.setattr("initaudit.statistics.scan.BATCHED_SIZE", 0)
+        yield
+
+
 def stats_of(values, dtype=FLOAT32, chunk=None):
     tensor = ArrayTensor(values, dtype)
     tensor.chunk_size = chunk or tensor.chunk_size

@@ -40,7 +40,7 @@ def stds(report):
 
 
 def test_only_the_callers_thread_drives_a_device(drivers):
-    model = nn.Sequential(chain(12, 1.4, 256), chain(3, 1.4, 10))
+    model = nn.Sequential(chain(12, 1.4, 384), chain(3, 1.4, 10))
     report = initaudit.audit(model, exact_rank=True, compare=model.state_dict())
     assert drivers == {threading.get_ident()}
     expected = [x.std(correction=0).item() for x in model.parameters() if x.ndim > 1]
@@ -48,7 +48,7 @@ def test_only_the_callers_thread_drives_a_device(drivers):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("width", [48, 256])
+@pytest.mark.parametrize("width", [48, 256, 512])
 def test_the_callers_autocast_does_not_reach_the_scan(drivers, dtype, width):
     weights = chain(3, 1e-4 * width**0.5, width).state_dict()
     with torch.autocast("cpu", dtype):

@@ -36,7 +36,8 @@ def test_cpu_chunks_share_memory():
 
 
 @pytest.mark.parametrize("scale", [1.0, 1e-20, float("inf")])
-def test_the_device_path_gives_the_same_statistics(scale):
+def test_the_device_path_gives_the_same_statistics(scale, monkeypatch):
+    monkeypatch.setattr("initaudit.statistics.scan.BATCHED_SIZE", 0)  # a batch goes to the host
     values = torch.randn(300, 70, generator=torch.Generator().manual_seed(0))
     values[: 1 if scale > 1 else None] *= scale
     tensors = LiveTensor(values), DeviceTensor(values)
