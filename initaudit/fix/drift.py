@@ -27,7 +27,7 @@ BISECTIONS = 7
 def _is_link(layer: Layer) -> bool:
     plain = layer.kind is Kind.LINEAR and layer.role is Role.HIDDEN and len(layer.parts) == 1
     small = len(layer.tensor.shape) == 2 and layer.tensor.size <= LARGEST
-    free = not (layer.ahead.bypassed or layer.ahead.cancelled) and layer.declared_gain is None
+    free = not layer.ahead.shielded and layer.declared_gain is None
     return plain and small and free and layer.multiplier == 1
 
 

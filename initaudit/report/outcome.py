@@ -2,8 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import compress
-from operator import not_
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -66,10 +64,11 @@ class Outcome(NamedTuple):
 
     def folded(self) -> "Outcome":
         """The outcome for a reader, without the excused notes, unless those fail the gate."""
-        findings, passing = self.result.findings, self.result.settings.fail_on > Severity.NOTE
-        folds = [passing and x.excused and x.severity is Severity.NOTE for x in findings]
-        shown = replace(self.result, findings=[*compress(findings, map(not_, folds))])
-        return self._replace(result=shown, excused=[*compress(findings, folds)])
+        shown, excused = list[Finding](), list[Finding]()
+        for finding in self.result.findings:
+            is_passing_note = finding.severity == Severity.NOTE < self.result.settings.fail_on
+            (excused if finding.excused and is_passing_note else shown).append(finding)
+        return self._replace(result=replace(self.result, findings=shown), excused=excused)
 
     @property
     def ok(self) -> bool:

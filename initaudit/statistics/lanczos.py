@@ -38,17 +38,19 @@ def _gram_times(tensor: Tensor, width: int, peak: float, vectors: Array) -> Arra
 
 def _quadrature(times: Product, start: Array, known: Array) -> tuple[Array, Array]:
     """Eigenvalues outside the ``known`` subspace, each with the number that it stands for."""
-    basis, tridiagonal = list[Array](), np.zeros((PROBES, STEPS + 1, STEPS + 1))
+    basis, tridiagonal = list[Array](), np.zeros((PROBES, STEPS, STEPS))
     vectors = start
     for step in range(STEPS):
         vectors = vectors - known @ (known.T @ vectors)
         for earlier in reversed(basis):
             vectors -= earlier * (vectors * earlier).sum(0)
-        tridiagonal[:, step, step - 1] = norms = np.linalg.norm(vectors, axis=0)
+        norms = np.linalg.norm(vectors, axis=0)
+        if step:
+            tridiagonal[:, step, step - 1] = norms
         basis.append(vectors / np.where(norms > 0, norms, 1))
         vectors = times(basis[-1])
         tridiagonal[:, step, step] = (vectors * basis[-1]).sum(0)
-    values, rotations = np.linalg.eigh(tridiagonal[:, :STEPS, :STEPS])
+    values, rotations = np.linalg.eigh(tridiagonal)
     counts = rotations[:, 0] ** 2 * (len(known) - LARGEST) / PROBES
     return values.reshape(-1), counts.reshape(-1)
 

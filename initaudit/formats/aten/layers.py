@@ -11,8 +11,8 @@ from initaudit.model.ops import Cell, NormKind, Reduction
 TABLE = Table()
 
 RECURRENT_STACKS = "lstm gru rnn_tanh rnn_relu"
-#: The forms that those take on a device. In scripted code, only these are seen.
-DEVICE_STACKS = "lstm_mps cudnn_rnn miopen_rnn"
+#: Those, and the forms that they take on a device, which are all that scripted code shows.
+ALL_STACKS = frozenset(f"{RECURRENT_STACKS} lstm_mps cudnn_rnn miopen_rnn".split())
 #: In the order of cuDNN's modes.
 _CELLS = (Cell.RELU, Cell.TANH, Cell.LSTM, Cell.GRU)
 #: The position of the dropout rate among each attention op's arguments.

@@ -77,8 +77,7 @@ def _expand(call: Call) -> list[Value]:
     if isinstance(results, list):
         return results
     others = call.outputs[1:]
-    stacks = f"{layers.RECURRENT_STACKS} {layers.DEVICE_STACKS}".split()
-    if translation and call.name.removesuffix("_cell") not in stacks:
+    if translation and call.name.removesuffix("_cell") not in layers.ALL_STACKS:
         others = ()  # indices and saved statistics
     return [results, *(call.emit(ops.Move(), results, shape=other.shape) for other in others)]
 

@@ -105,6 +105,11 @@ def _slabs(tensor: Spread) -> list[Shard]:
     return [Shard(rank, (span, *rest)) for (rank, _), span in spans if span[0] < span[1]]
 
 
+def _at_hand(tensor: Tensor) -> Tensor:
+    """A tensor that the leader holds whole is read on its device."""
+    return tensor.own if isinstance(tensor, Spread) and tensor.is_at_hand else tensor
+
+
 class Ranks:
     """Every member makes one for each distributed model. Only the leader calls its methods."""
 
@@ -168,25 +173,15 @@ class Ranks:
         """A ``Scanner`` that reduces each tensor where its values lie."""
         results = {i: self._scan_shards(request) for i, request in enumerate(requests)}
         rest = [i for i, stats in results.items() if stats is None]
-        results.update(
-            zip(rest, scan([self._at_hand(requests[i]) for i in rest], progress), strict=True)
-        )
+        local = [Request(_at_hand(requests[i].tensor), requests[i].parts) for i in rest]
+        results.update(zip(rest, scan(local, progress), strict=True))
         return [stats or [] for stats in results.values()]
 
     @staticmethod
     def nearby(tensor: Tensor) -> Tensor:
         """The same values for reading many times: the leader's own, or else a fetched copy."""
-        if isinstance(tensor, Spread) and tensor.is_at_hand:
-            return tensor.own
-        return ArrayTensor(tensor.read(), tensor.dtype)
-
-    @staticmethod
-    def _at_hand(request: Request) -> Request:
-        """A tensor that the leader holds whole is read on its device."""
-        tensor = request.tensor
-        if isinstance(tensor, Spread) and tensor.is_at_hand:
-            return request._replace(tensor=tensor.own)
-        return request
+        own = _at_hand(tensor)
+        return ArrayTensor(tensor.read(), tensor.dtype) if own is tensor else own
 
     def _scan_shards(self, request: Request) -> list[Stats] | None:
         """None unless the tensor is sharded, or computed value by value from one that is."""
